@@ -1,0 +1,1 @@
+"""Turning what was stored into figures: statistics, the rules on conditions, summaries."""

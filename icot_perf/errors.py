@@ -1,0 +1,13 @@
+"""The failures that a command reports as one message, with no traceback."""
+
+
+class InputError(ValueError):
+    """Something the user gave cannot be used. The message says what was found, where, and what to do. Exit 2."""
+
+
+class RunError(RuntimeError):
+    """The input was good, but the measurement could not be completed or trusted. Exit 1."""
+
+
+class ParityError(RunError):
+    """A fast engine disagrees with the reference by more than rounding explains."""

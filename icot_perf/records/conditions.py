@@ -1,0 +1,57 @@
+"""The state of the card and the host. A field that could not be read is None, with its reason in `unavailable`."""
+
+from icot_perf.records import Record
+
+
+class CardState(Record):
+    sm_clock_mhz: int | None = None
+    memory_clock_mhz: int | None = None
+    clock_event_reasons: int | None = None  # NVML's bit mask, at this instant
+    power_capped_ns: int | None = None  # cumulative
+    thermal_throttled_ns: int | None = None  # cumulative
+    power_mw: int | None = None  # on an H100, the mean of the last second
+    instant_power_mw: int | None = None
+    power_limit_mw: int | None = None
+    energy_mj: int | None = None  # cumulative
+    temperature_c: int | None = None
+    performance_state: int | None = None
+    other_processes: int | None = None
+    unavailable: dict[str, str] = {}  # noqa: RUF012 (msgspec copies an empty default)
+
+
+class HostState(Record):
+    load_1min: float | None = None
+    cpu_frequency_mhz: float | None = None
+    threads: int | None = None
+    unavailable: dict[str, str] = {}  # noqa: RUF012
+
+
+class Snapshot(Record):
+    unix_time_s: float
+    host: HostState
+    card: CardState | None = None  # None on a CPU
+
+
+class Card(Record):
+    name: str | None = None
+    uuid: str | None = None
+    mig_enabled: bool | None = None
+    driver: str | None = None
+    memory_bytes: int | None = None
+    max_sm_clock_mhz: int | None = None
+    max_memory_clock_mhz: int | None = None
+    unavailable: dict[str, str] = {}  # noqa: RUF012
+
+
+class Environment(Record):
+    """What is recorded once per run."""
+
+    device: str  # as torch names it: "cpu", "cuda:0"
+    device_name: str  # the card's or the processor's
+    cpu: str
+    threads: int
+    platform: str
+    versions: dict[str, str]  # Python, CUDA and the libraries
+    numeric_flags: dict[str, str]  # TF32, reduced-precision reductions and the like
+    commit: str | None = None  # of the git repository in the working directory; "-dirty" follows if it has changes
+    card: Card | None = None

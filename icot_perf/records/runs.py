@@ -1,0 +1,134 @@
+"""The three files of a run folder: `Manifest` is run.json, `Sample` a line of samples.jsonl, `Reading` of gpu.jsonl.
+
+A *contender* is one row on one engine. A *turn* is the contenders of one group that are in memory together and share
+rounds. Most groups need one turn; where there are more, the baseline is measured in each.
+"""
+
+from typing import Literal, NamedTuple
+
+from icot_perf.records import Record
+from icot_perf.records.conditions import Environment, Snapshot
+from icot_perf.records.study import Dtype, Rule, Study
+
+StopReason = Literal["eos", "cap", "context", "assumed"]  # assumed: a timing-only row reached the gold's length
+
+
+class Sample(Record):
+    """One timed call. Only the last attempt at a round is stored."""
+
+    group: str
+    task: str
+    label: str
+    engine: str
+    turn: int  # index into `Manifest.turns`
+    round: int
+    example: int
+    prompt_ids: tuple[int, ...]
+    token_ids: tuple[int, ...]
+    text: str
+    gold: str
+    answer: str | None  # what the rule read from `text`; None if unparsed or timing-only
+    correct: bool | None  # None if timing-only
+    stop_reason: StopReason
+    past_answer: bool  # the model had finished its answer, and the stop rule let it go on
+    latency_ns: int
+
+
+class Reading(Record):
+    """Conditions before and after one contender's share of one attempt at a round. Every attempt is stored."""
+
+    group: str
+    task: str
+    label: str
+    engine: str
+    turn: int
+    round: int
+    attempt: int
+    before: Snapshot
+    after: Snapshot
+
+
+class Phases(Record):
+    """Mean times from an uncounted probe."""
+
+    prefill_ns: int  # with the pick of the first token
+    hidden_ns: int  # all of a method's passes between the prefill and the first token
+    decode_step_ns: int | None  # None if no probed example needed a step
+    host_ns: int  # what a whole call takes beyond the three above
+
+
+class Parity(Record):
+    """What one comparison with the reference found."""
+
+    tokens: int
+    near_ties: int  # tokens that differ from the reference's within rounding
+    logit_error: float | None  # None where only tokens were compared
+    allowed_logit_error: float
+
+
+class Contender(Record):
+    """One row on one engine, with its settings resolved and what was learnt of it outside the rounds."""
+
+    label: str
+    engine: str
+    method: str
+    dtype: Dtype
+    prompt: str
+    marker: str  # empty if the format has none
+    eos_id: int
+    eos_count: int
+    max_new_tokens: int
+    rule: Rule
+    timing_only: bool
+    synthetic_ids: bool
+    hidden_passes: int  # forward passes per example beyond one per generated token
+    weights_sha256: str  # of the weights and the model's config
+    prompts_sha256: str
+    engine_settings: dict[str, str]
+    interpreted: bool = False  # run by Triton's interpreter: latencies mean nothing
+    notices: tuple[str, ...] = ()  # sentences that every table must carry
+    setup_s: float | None = None
+    parity_before: Parity | None = None
+    parity_after: Parity | None = None
+    phases: Phases | None = None
+    joules_per_example: float | None = None
+    joules_unavailable: str | None = None
+    failure: str | None = None  # why it was given up; it then has no figures
+
+
+class Turn(Record):
+    group: str
+    task: str
+    baseline: str | None
+    generated: bool  # the examples are ours, not a published test set
+    data_sha256: str
+    examples: int
+    rounds: int
+    contenders: tuple[Contender, ...]
+    rounds_done: int = 0
+    finished: bool = False  # all rounds, the closing parity check and the probes are done
+
+
+class Manifest(Record):
+    format_version: int
+    started: str  # ISO 8601, UTC
+    study: Study
+    environment: Environment
+    turns: tuple[Turn, ...]
+    sample_lines: int = 0  # the lines that belong to whole rounds; any after them are an interrupted write
+    reading_lines: int = 0
+    resumes: int = 0
+    rejected: str | None = None  # the parity failure that voids the run
+
+    @property
+    def finished(self) -> bool:
+        return all(turn.finished for turn in self.turns)
+
+
+class Run(NamedTuple):
+    """A run folder in memory."""
+
+    folder: str
+    manifest: Manifest
+    samples: list[Sample]
+    readings: list[Reading]

@@ -1,0 +1,58 @@
+"""A resolved study: what to measure, with every sweep expanded and every path absolute."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta
+
+from icot_perf.records import Record
+
+Dtype = Literal["float32", "bfloat16", "float16"]
+Rule = Literal["exact", "numeric"]
+Count = Annotated[int, Meta(ge=1, le=1_000_000)]
+Label = Annotated[str, Meta(min_length=1, max_length=200)]
+
+
+class Row(Record):
+    """One checkpoint under one method. A setting that is None takes the method's default."""
+
+    label: Label
+    model: str
+    method: str = "icot-si"
+    base: str | None = None
+    prompt: str | None = None
+    marker: str | None = None
+    eos_count: Count | None = None
+    max_new_tokens: Count | None = None
+    rule: Rule | None = None
+    timing_only: bool = False
+
+
+class Group(Record):
+    """Rows that take the same examples in the same dtype, and whose speeds are divided by one baseline's."""
+
+    label: str  # the table's heading over these rows; may be empty
+    task: Label
+    source: str  # what `--task` takes
+    rows: tuple[Row, ...]
+    baseline: str | None = None  # the label of one of the rows
+    dtype: Dtype | None = None
+
+
+class Settings(Record):
+    """What holds for a whole run."""
+
+    engines: Annotated[tuple[str, ...], Meta(min_length=1)] = ("auto",)
+    device: str = "auto"
+    limit: Count | None = None
+    rounds: Annotated[int, Meta(ge=1, le=1000)] = 10
+    seed: Annotated[int, Meta(ge=0, le=2**32)] = 0
+    pdl: bool = False
+    threads: Annotated[int, Meta(ge=1, le=1024)] | None = None
+    memory_gb: Annotated[float, Meta(gt=0, le=1e6)] | None = None
+    clock_tolerance: Annotated[float, Meta(ge=0, le=1)] = 0.02  # how far apart a round's SM clocks may lie
+    retries: Annotated[int, Meta(ge=0, le=20)] = 2  # how often an invalid round is measured again
+
+
+class Study(Record):
+    settings: Settings
+    groups: tuple[Group, ...]

@@ -1,0 +1,146 @@
+"""Run folders on disk.
+
+The two line files only grow, a whole round at a time. run.json is then replaced in one step and says how many lines
+count, so a run that dies at any moment still opens, at its last whole round.
+"""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from itertools import islice
+from pathlib import Path
+from typing import TypeVar
+
+import filelock
+import msgspec
+from msgspec.structs import replace
+
+from icot_perf.errors import InputError, RunError
+from icot_perf.records import FORMAT_VERSION, Record
+from icot_perf.records.runs import Manifest, Reading, Run, Sample
+
+MANIFEST, SAMPLES, READINGS = "run.json", "samples.jsonl", "gpu.jsonl"
+_LOCK, _DRAFT = ".lock", ".run.json.new"
+
+Line = TypeVar("Line", bound=Record)
+
+
+class _Version(msgspec.Struct):
+    format_version: int
+
+
+def find_runs(path: Path) -> list[Path]:
+    """The run folder at `path`, or those directly under it."""
+    if (path / MANIFEST).is_file():
+        return [path]
+    if folders := sorted(manifest.parent for manifest in path.glob(f"*/{MANIFEST}")):
+        return folders
+    found = f"neither it nor a folder directly under it holds a {MANIFEST}" if path.exists() else "it does not exist"
+    raise InputError(f"{path} is not a run folder: {found}. Give the folder that `profile` wrote (its --out).")
+
+
+def read_manifest(folder: Path) -> Manifest:
+    path = folder / MANIFEST
+    try:
+        content = path.read_bytes()
+        version = msgspec.json.decode(content, type=_Version).format_version
+        if version != FORMAT_VERSION:
+            raise InputError(f"{path} has format version {version}; this release reads {FORMAT_VERSION}. Upgrade.")
+        return msgspec.json.decode(content, type=Manifest)
+    except (OSError, UnicodeDecodeError, msgspec.DecodeError) as error:
+        raise InputError(f"{path} cannot be read: {error}. Restore it, or measure again.") from error
+
+
+def read_run(folder: Path) -> Run:
+    """All whole rounds of a run, finished or not. A run that failed the parity gate is refused."""
+    manifest = read_manifest(folder)
+    if manifest.rejected:
+        raise InputError(f"{folder} failed the parity gate, so it has no results. {manifest.rejected}")
+    samples = _read_lines(folder / SAMPLES, Sample, manifest.sample_lines)
+    return Run(str(folder), manifest, samples, _read_lines(folder / READINGS, Reading, manifest.reading_lines))
+
+
+def _read_lines(path: Path, kind: type[Line], count: int) -> list[Line]:
+    decoder = msgspec.json.Decoder(kind)
+    lines: list[Line] = []
+    try:
+        with path.open("rb") as file:
+            for line in islice(file, count):
+                lines.append(decoder.decode(line))
+    except (OSError, UnicodeDecodeError, msgspec.DecodeError) as error:
+        raise InputError(f"{path}, line {len(lines) + 1}: {error}. Restore the file, or measure again.") from error
+    if len(lines) < count:
+        raise InputError(f"{path} has {len(lines)} of the {count} lines that were written. Restore the file.")
+    return lines
+
+
+@contextmanager
+def hold(folder: Path) -> Iterator[Manifest | None]:
+    """Keep other processes out of a folder, and give the manifest of the run already in it, if any."""
+    lock = filelock.FileLock(folder / _LOCK, timeout=0)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        if not (folder / MANIFEST).exists() and (strangers := _strangers(folder)):
+            raise InputError(f"{folder} holds {strangers[0]} and is not a run folder. Give --out a new folder.")
+        lock.acquire()
+    except filelock.Timeout as error:
+        raise InputError(f"Another process is writing to {folder}. Wait for it, or give another --out.") from error
+    except OSError as error:
+        raise InputError(f"{folder} cannot be used as a run folder: {error.strerror}. Give another --out.") from error
+    try:
+        yield read_manifest(folder) if (folder / MANIFEST).exists() else None
+    finally:
+        lock.release()
+
+
+def _strangers(folder: Path) -> list[str]:
+    """What a folder holds beyond the leavings of a run that died before its first manifest."""
+    return sorted(
+        path.name
+        for path in folder.iterdir()
+        if not path.name.startswith(".") and not (path.name in (SAMPLES, READINGS) and path.stat().st_size == 0)
+    )
+
+
+class RunWriter:
+    """Adds to a folder that this process holds. Opening it drops the lines of an interrupted round."""
+
+    def __init__(self, folder: Path, manifest: Manifest) -> None:
+        self.folder = folder
+        with self._writing():
+            for name, count in ((SAMPLES, manifest.sample_lines), (READINGS, manifest.reading_lines)):
+                with (folder / name).open("a+b") as file:
+                    file.seek(0)
+                    file.truncate(sum(len(line) for line in islice(file, count)))
+        self.commit(manifest)
+
+    def commit(self, manifest: Manifest, samples: Sequence[Sample] = (), readings: Sequence[Reading] = ()) -> None:
+        """Store the lines and the new manifest: all of it, or after a failure none."""
+        manifest = replace(
+            manifest,
+            sample_lines=manifest.sample_lines + len(samples),
+            reading_lines=manifest.reading_lines + len(readings),
+        )
+        encoder = msgspec.json.Encoder()
+        with self._writing():
+            self._write(SAMPLES, "ab", encoder.encode_lines(samples))
+            self._write(READINGS, "ab", encoder.encode_lines(readings))
+            self._write(_DRAFT, "wb", msgspec.json.format(encoder.encode(manifest)) + b"\n")
+            (self.folder / _DRAFT).replace(self.folder / MANIFEST)
+        self.manifest = manifest
+
+    def _write(self, name: str, mode: str, content: bytes) -> None:
+        with (self.folder / name).open(mode) as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise RunError(
+                f"Writing to {self.folder} failed: {error.strerror}. Every whole round is kept. "
+                f"Make room, then run the same command with --out {self.folder} to go on."
+            ) from error

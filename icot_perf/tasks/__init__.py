@@ -1,0 +1,1 @@
+"""Problems with their gold answers, and the rules that judge an output."""

@@ -1,0 +1,25 @@
+"""What every source of problems gives."""
+
+import hashlib
+
+import msgspec
+
+from icot_perf.records import Record
+
+
+class Example(Record):
+    question: str
+    chain: str | None  # None if the source has no chains; a single chain may be empty
+    answer: str
+    place: str  # for messages: "test.txt, line 7"
+
+
+class Task(Record):
+    examples: tuple[Example, ...]
+    generated: bool = False
+    lengths: tuple[int, int] | None = None  # prompt and generated tokens of a task that has ids in place of text
+
+    def sha256(self) -> str:
+        """Names the problems and their order, whatever kind of file they came in."""
+        problems = [(example.question, example.answer) for example in self.examples]
+        return hashlib.sha256(msgspec.json.encode([problems, self.lengths])).hexdigest()
