@@ -1,0 +1,74 @@
+"""A run's samples and readings, sorted by the contender and the turn that they belong to."""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+from functools import cached_property
+
+from icot_perf.analysis.estimates import FEWEST_ROUNDS
+from icot_perf.analysis.validity import Attempt, attempts
+from icot_perf.records.runs import Contender, Run, Sample, Turn
+
+__all__ = ["Measurement", "measurements"]
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """One contender in one turn."""
+
+    turn_index: int
+    turn: Turn
+    contender: Contender
+    samples: dict[int, Sample]  # by example; empty if the contender failed
+    attempts: list[Attempt]  # of the whole turn, at the rounds that `samples` are from
+
+    @property
+    def is_baseline(self) -> bool:
+        return self.contender.label == self.turn.baseline
+
+    @cached_property
+    def rounds(self) -> int:
+        return len({sample.round for sample in self.samples.values()})
+
+    @cached_property
+    def valid_samples(self) -> list[Sample]:
+        dropped = {attempt.round for attempt in self.attempts if attempt.last and attempt.faults}
+        return [sample for sample in self.samples.values() if sample.round not in dropped]
+
+    @cached_property
+    def valid_round_ns(self) -> dict[int, int]:
+        """The summed latency of each valid round."""
+        sums: Counter[int] = Counter()
+        for sample in self.valid_samples:
+            sums[sample.round] += sample.latency_ns
+        return dict(sums)
+
+    @property
+    def rounds_needed(self) -> int:
+        return min(self.rounds, max(FEWEST_ROUNDS, (self.rounds + 1) // 2))
+
+    @property
+    def timed(self) -> bool:
+        """Whether a speed can be stated."""
+        return bool(self.samples) and not self.contender.interpreted and len(self.valid_round_ns) >= self.rounds_needed
+
+    @property
+    def scored(self) -> bool:
+        return bool(self.samples) and not self.contender.timing_only
+
+
+def measurements(run: Run) -> list[Measurement]:
+    """One for each contender of each turn, in the manifest's order."""
+    samples: dict[tuple[int, str, str], dict[int, Sample]] = defaultdict(dict)
+    for sample in run.samples:
+        samples[sample.turn, sample.label, sample.engine][sample.example] = sample
+    turn_attempts: dict[int, list[Attempt]] = defaultdict(list)
+    for attempt in attempts(run):
+        turn_attempts[attempt.turn].append(attempt)
+    found = []
+    for index, turn in enumerate(run.manifest.turns):
+        for contender in turn.contenders:
+            own = samples[index, contender.label, contender.engine] if contender.failure is None else {}
+            rounds = {sample.round for sample in own.values()}
+            met = [attempt for attempt in turn_attempts[index] if attempt.round in rounds]
+            found.append(Measurement(index, turn, contender, own, met))
+    return found

@@ -1,0 +1,76 @@
+"""What a reader must know of a row before quoting its figures: what it is, how far it got, what it is divided by."""
+
+from collections.abc import Iterator
+from statistics import fmean
+
+from icot_perf.analysis.estimates import FEWEST_ROUNDS
+from icot_perf.analysis.measurements import Measurement
+from icot_perf.analysis.results import Note
+from icot_perf.analysis.stop_rules import stop_notes
+
+__all__ = ["baseline_notes", "row_notes", "why_no_ratio"]
+
+
+def row_notes(row: Measurement, turns: int) -> Iterator[Note]:
+    """`turns` is how many the row's group took."""
+    contender, turn = row.contender, row.turn
+    if contender.failure is not None:
+        yield Note("failed", f"This row failed and has no figures. {contender.failure}")
+        return
+    if not turn.finished:
+        unproven = contender.engine != "hf" and contender.parity_after is None
+        parity = ", and the closing parity check has not run" if unproven else ""
+        yield Note("unfinished", f"Unfinished: {turn.rounds_done} of {turn.rounds} rounds are done{parity}.")
+    if contender.timing_only:
+        yield Note("timing-only", f"Timing only: lengths are assumed {_assumed_lengths(row)}. There is no accuracy.")
+    if turn.generated and not contender.synthetic_ids:
+        yield Note("generated", "The examples are generated, and are not a published test set.")
+    if contender.interpreted:
+        yield Note("interpreted", "The kernels ran in Triton's interpreter, so no speed, latency or energy is stated.")
+    if turns > 1:
+        beside = " Each ratio divides by the baseline's speed in the row's own turn." if turn.baseline else ""
+        yield Note("turns", f"The rows did not fit in memory together, and were measured in {turns} turns.{beside}")
+    yield from stop_notes(row)
+    yield from (Note("notice", notice) for notice in contender.notices)
+
+
+def why_no_ratio(row: Measurement, baseline: Measurement | None) -> str | None:
+    """Why a row that has a speed cannot be divided by the baseline of its turn and engine."""
+    if row.turn.baseline is None:
+        return "no baseline was given"
+    if baseline is None:
+        return f"the baseline did not run on {row.contender.engine}"
+    if baseline.contender.failure is not None:
+        return "the baseline failed"
+    if baseline.contender.dtype != row.contender.dtype:
+        return f"this row ran in {row.contender.dtype} and the baseline in {baseline.contender.dtype}; set --dtype"
+    if not baseline.timed or baseline.samples.keys() != row.samples.keys():
+        return "the baseline has no speed on the same examples"
+    return None
+
+
+def baseline_notes(row: Measurement, baseline: Measurement | None) -> Iterator[Note]:
+    """Why a ratio or its interval is missing, and the baseline's own warnings, which every ratio inherits."""
+    if row.is_baseline or row.contender.failure is not None:
+        return
+    if baseline is not None and baseline.contender.timing_only:
+        yield Note("timing-only", f"The baseline is timing-only: its lengths are assumed {_assumed_lengths(baseline)}.")
+    if not row.timed:
+        return
+    if reason := why_no_ratio(row, baseline):
+        yield Note("no-baseline", f"Speed is not normalised: {reason}.")
+    elif baseline is not None:
+        for note in stop_notes(baseline):
+            yield Note(note.kind, f"Speed is divided by the baseline's, of which {note.text}")
+        if len(row.valid_round_ns) < FEWEST_ROUNDS:
+            yield Note("no-interval", f"Speed has no interval, which takes at least {FEWEST_ROUNDS} rounds.")
+
+
+def _assumed_lengths(row: Measurement) -> str:
+    if not row.contender.synthetic_ids:
+        return "from the gold outputs"
+    if not row.samples:
+        return "(synthetic ids)"
+    prompt = fmean(len(sample.prompt_ids) for sample in row.samples.values())
+    generated = fmean(len(sample.token_ids) for sample in row.samples.values())
+    return f"(synthetic ids: {round(prompt, 1):g} prompt and {round(generated, 1):g} generated tokens on average)"

@@ -1,0 +1,105 @@
+"""Signs that a row was stopped by another rule than it was trained for, and the setting that is likely at fault.
+
+A baseline that runs to a cap of 800 tokens in place of 13 makes every ratio sixty times too high.
+"""
+
+from collections.abc import Callable, Sequence
+
+from icot_perf.analysis.measurements import Measurement
+from icot_perf.analysis.results import Note
+from icot_perf.records.runs import Sample
+
+__all__ = ["is_capped", "stop_notes"]
+
+
+def is_capped(sample: Sample) -> bool:
+    return sample.stop_reason in ("cap", "context")
+
+
+def stop_notes(row: Measurement) -> list[Note]:
+    """A warning if most outputs stopped in the wrong place; otherwise a count of those that were cut off."""
+    samples = list(row.samples.values())
+    if not row.contender.timing_only:
+        if _most(samples, _ran_on):
+            return [Note("stop-rule", _late_stop(row, [sample for sample in samples if _ran_on(sample)]))]
+        if _most(samples, _gave_no_answer):
+            return [Note("stop-rule", _early_stop(row, [sample for sample in samples if _gave_no_answer(sample)]))]
+    if capped := sum(map(is_capped, samples)):
+        limit = f"{_setting(row, 'max_new_tokens')}, which is {row.contender.max_new_tokens}, or at the context's end"
+        return [Note("capped", f"{capped} of {len(samples)} outputs were cut off at {limit}.")]
+    return []
+
+
+def _late_stop(row: Measurement, late: Sequence[Sample]) -> str:
+    contender = row.contender
+    if _most(late, lambda sample: sample.past_answer):
+        symptom = "went on after the answer"
+    elif _most(late, lambda sample: sample.stop_reason == "context"):
+        symptom = "ran to the end of the model's context"
+    else:
+        symptom = f"ran to the cap of {contender.max_new_tokens} tokens"
+    if _most(late, lambda sample: _passed_closing_eos(sample, contender.eos_id)):
+        remedy = "1" if contender.eos_count == 2 else "a lower one"
+        cause = f"{_setting(row, 'eos_count')} is {contender.eos_count}, and the model ends sooner: try {remedy}"
+    elif _most(late, lambda sample: sample.past_answer or sample.stop_reason == "context"):
+        cause = _wrong_prompt(row)
+    else:
+        cause = f"{_setting(row, 'max_new_tokens')} is too low, or {_wrong_prompt(row)}"
+    return _warning(row, late, symptom, cause)
+
+
+def _early_stop(row: Measurement, early: Sequence[Sample]) -> str:
+    contender = row.contender
+    one_more = (
+        f"{_setting(row, 'eos_count')} is {contender.eos_count}, and the answer follows that EOS: "
+        f"try {contender.eos_count + 1}"
+    )
+    if _most(early, lambda sample: not sample.text.strip()):
+        cause = one_more
+    elif _most(early, lambda sample: contender.marker not in sample.text):
+        # With one EOS, what was generated may be a chain whose answer was still to come.
+        other = one_more if contender.eos_count == 1 else _wrong_prompt(row)
+        cause = f"{_setting(row, 'marker')} is {contender.marker!r}, which the model does not write, or {other}"
+    else:
+        cause = _wrong_prompt(row)
+    return _warning(row, early, "stopped before any answer", cause)
+
+
+def _passed_closing_eos(sample: Sample, eos_id: int) -> bool:
+    """Whether generation went on after an EOS that the model meant as its last.
+
+    An EOS that opens an output, or is followed by less than came before it, looks like the end of a chain instead.
+    """
+    earlier = sample.token_ids[:-1]
+    if eos_id not in earlier:
+        return False
+    if sample.past_answer:
+        return eos_id in earlier[1:]
+    return 0 < earlier.index(eos_id) < len(earlier) / 2
+
+
+def _warning(row: Measurement, affected: Sequence[Sample], symptom: str, cause: str) -> str:
+    count = f"{len(affected)} of {len(row.samples)}"
+    return f"{count} outputs {symptom}, so the speed may be far off. Likely cause: {cause}."
+
+
+def _wrong_prompt(row: Measurement) -> str:
+    return f"{_setting(row, 'prompt')} is not the format that the model was trained on"
+
+
+def _setting(row: Measurement, key: str) -> str:
+    """A setting by its key in a study file and by its flag. One --max-new-tokens serves both rows."""
+    prefix = "--baseline-" if row.is_baseline and key != "max_new_tokens" else "--"
+    return f"{key} ({prefix}{key.replace('_', '-')})"
+
+
+def _ran_on(sample: Sample) -> bool:
+    return is_capped(sample) or sample.past_answer
+
+
+def _gave_no_answer(sample: Sample) -> bool:
+    return sample.stop_reason == "eos" and not sample.answer
+
+
+def _most(samples: Sequence[Sample], holds: Callable[[Sample], bool]) -> bool:
+    return 2 * sum(map(holds, samples)) > len(samples)

@@ -1,0 +1,177 @@
+"""From stored runs to the figures of a table. Nothing here is stored: every report computes it again."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from statistics import fmean, median_low
+
+from msgspec.structs import replace
+
+from icot_perf.analysis.condition_notes import condition_notes
+from icot_perf.analysis.estimates import paired_p_value, percentile, ratio_interval, wilson_interval
+from icot_perf.analysis.measurements import Measurement, measurements
+from icot_perf.analysis.notes import baseline_notes, row_notes, why_no_ratio
+from icot_perf.analysis.results import Conditions, Report, Result
+from icot_perf.analysis.stop_rules import is_capped
+from icot_perf.records.conditions import Environment
+from icot_perf.records.runs import Run, Sample
+
+__all__ = ["summarize"]
+
+# A row's measurements by label and engine, in the order of their turns. Only a baseline has more than one.
+_Group = dict[tuple[str, str], list[Measurement]]
+
+
+def summarize(runs: Sequence[Run]) -> Report:
+    """One `Result` for each row on each engine, run by run, in the order of each run's study."""
+    return Report(
+        runs=tuple(run.folder for run in runs),
+        finished=all(run.manifest.finished for run in runs),
+        rows=tuple(result for run in runs for result in _results(run)),
+    )
+
+
+def _results(run: Run) -> Iterator[Result]:
+    groups: dict[tuple[str, str], _Group] = defaultdict(lambda: defaultdict(list))
+    for row in measurements(run):
+        groups[row.turn.group, row.turn.task][row.contender.label, row.contender.engine].append(row)
+    for planned in run.manifest.study.groups:
+        group = groups.pop((planned.label, planned.task), {})
+        turns = len({row.turn_index for rows in group.values() for row in rows})
+        places = {row.label: place for place, row in enumerate(planned.rows)}
+        for key in sorted(group, key=lambda key: places.get(key[0], len(places))):
+            yield _result(run, _first_sound(group[key]), group, turns)
+
+
+def _first_sound(rows: Sequence[Measurement]) -> Measurement:
+    return next((row for row in rows if row.contender.failure is None), rows[0])
+
+
+def _in_turn(rows: Iterable[Measurement], turn_index: int) -> Measurement | None:
+    return next((row for row in rows if row.turn_index == turn_index), None)
+
+
+def _result(run: Run, row: Measurement, group: _Group, turns: int) -> Result:
+    turn, contender = row.turn, row.contender
+    baseline = _in_turn(group.get((turn.baseline or "", contender.engine), ()), row.turn_index)
+    notes = [*row_notes(row, turns), *baseline_notes(row, baseline), *condition_notes(row, run.manifest)]
+    result = Result(
+        run=run.folder,
+        group=turn.group,
+        task=turn.task,
+        label=contender.label,
+        method=contender.method,
+        engine=contender.engine,
+        dtype=contender.dtype,
+        baseline=turn.baseline,
+        data_sha256=turn.data_sha256,
+        conditions=_conditions(row, run.manifest.environment),
+        n=len(row.samples),
+        rounds=row.rounds,
+        valid_rounds=len(row.valid_round_ns),
+        failure=contender.failure,
+        notes=tuple(dict.fromkeys(notes)),
+    )
+    if row.samples:
+        result = _with_work(result, row)
+    if row.scored:
+        result = _with_accuracy(result, row, baseline)
+    if row.timed:
+        result = _with_speed(result, row, baseline)
+    if row.samples and contender.engine != "hf":
+        result = _with_reference(result, row, group.get((contender.label, "hf"), []))
+    return result
+
+
+def _conditions(row: Measurement, environment: Environment) -> Conditions:
+    states = [
+        reading.after.card
+        for attempt in row.attempts
+        if attempt.last and not attempt.faults
+        for reading in attempt.readings
+        if (reading.label, reading.engine) == (row.contender.label, row.contender.engine) and reading.after.card
+    ]
+    power_limit_mw = _median(state.power_limit_mw for state in states)
+    return Conditions(
+        device=environment.device_name,
+        threads=environment.threads if environment.device == "cpu" else None,
+        sm_clock_mhz=_median(state.sm_clock_mhz for state in states),
+        memory_clock_mhz=_median(state.memory_clock_mhz for state in states),
+        power_limit_w=None if power_limit_mw is None else power_limit_mw / 1000,
+    )
+
+
+def _median(values: Iterable[int | None]) -> int | None:
+    known = [value for value in values if value is not None]
+    return median_low(known) if known else None
+
+
+def _with_work(result: Result, row: Measurement) -> Result:
+    tokens = fmean(len(sample.token_ids) for sample in row.samples.values())
+    return replace(
+        result,
+        prompt_tokens_per_example=fmean(len(sample.prompt_ids) for sample in row.samples.values()),
+        tokens_per_example=tokens,
+        passes_per_example=tokens + row.contender.hidden_passes,
+        joules_per_example=None if row.contender.interpreted else row.contender.joules_per_example,
+    )
+
+
+def _with_accuracy(result: Result, row: Measurement, baseline: Measurement | None) -> Result:
+    counts = Counter(map(_outcome, row.samples.values()))
+    p_value = None
+    if baseline and baseline is not row and baseline.scored and baseline.samples.keys() == row.samples.keys():
+        pairs = Counter((sample.correct, baseline.samples[example].correct) for example, sample in row.samples.items())
+        p_value = paired_p_value(pairs[True, False], pairs[False, True])
+    return replace(
+        result,
+        correct=counts["correct"],
+        capped=counts["capped"],
+        unparsed=counts["unparsed"],
+        wrong=counts["wrong"],
+        accuracy=counts["correct"] / result.n,
+        accuracy_interval=wilson_interval(counts["correct"], result.n),
+        accuracy_p_value=p_value,
+    )
+
+
+def _outcome(sample: Sample) -> str:
+    if sample.correct:
+        return "correct"
+    if is_capped(sample):
+        return "capped"
+    return "unparsed" if sample.answer is None else "wrong"
+
+
+def _with_speed(result: Result, row: Measurement, baseline: Measurement | None) -> Result:
+    latencies_ms = [sample.latency_ns / 1e6 for sample in row.valid_samples]
+    result = replace(
+        result,
+        examples_per_s=len(latencies_ms) * 1e9 / sum(row.valid_round_ns.values()),
+        latency_p50_ms=percentile(latencies_ms, 50),
+        latency_p90_ms=percentile(latencies_ms, 90),
+        latency_p99_ms=percentile(latencies_ms, 99),
+    )
+    if baseline is None or why_no_ratio(row, baseline):
+        return result
+    own_ns = list(row.valid_round_ns.values())
+    baseline_ns = [baseline.valid_round_ns[index] for index in row.valid_round_ns]
+    interval = None if row.is_baseline else ratio_interval(baseline_ns, own_ns)
+    return replace(result, speed_normalized=sum(baseline_ns) / sum(own_ns), speed_interval=interval)
+
+
+def _with_reference(result: Result, row: Measurement, on_hf: Sequence[Measurement]) -> Result:
+    """Tokens can be compared between turns, and times only within one."""
+    alike = [
+        other
+        for other in on_hf
+        if other.samples.keys() == row.samples.keys() and other.contender.dtype == row.contender.dtype
+    ]
+    if not alike:
+        return result
+    beside = _in_turn(alike, row.turn_index)
+    reference = (beside or alike[0]).samples
+    agreeing = sum(sample.token_ids == reference[example].token_ids for example, sample in row.samples.items())
+    speedup = None
+    if beside and beside.timed and row.timed:
+        speedup = sum(beside.valid_round_ns.values()) / sum(row.valid_round_ns.values())
+    return replace(result, agree_with_hf=agreeing, speedup_over_hf=speedup)

@@ -1,0 +1,179 @@
+"""Synthetic runs, for the tests of everything that reads a run folder.
+
+    run = make_run(turn(row("model", latency_ms=5, correct=lambda example: example % 2 == 0), row("baseline")))
+    folder = write_run(tmp_path / "run", run)
+
+Unless scripted, a row answers every example rightly in 10 ms, in the two-EOS format, on a steady card if there is one.
+"""
+
+import hashlib
+from itertools import count
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from icot_perf import store
+from icot_perf.analysis.schedule import round_examples, round_order
+from icot_perf.records import FORMAT_VERSION
+from icot_perf.records.conditions import Card, CardState, Environment, HostState, Snapshot
+from icot_perf.records.runs import Contender, Manifest, Reading, Run, Sample, Turn
+from icot_perf.records.study import Group, Row, Settings, Study
+
+EOS = 50256
+START_UNIX_TIME_S = 1_767_225_600.0
+CARD = Card("Test GPU", "GPU-test", False, "999.1", 80 * 2**30, max_sm_clock_mhz=1980, max_memory_clock_mhz=2619)
+STEADY = CardState(1980, 2619, 0, 0, 0, 250_000, 250_000, 700_000, 0, 50, 0, 0)
+
+_SAMPLE = {
+    "latency_ms": 10.0,
+    "correct": True,
+    "stop_reason": "eos",
+    "past_answer": False,
+    "prompt_ids": (11, 12, 13, EOS),
+    "token_ids": (EOS, 21, 22, 23, EOS),
+    "gold": "42",
+    "answer": ...,  # follows from `correct` and `gold`
+    "text": ...,  # follows from `answer`
+}
+_CONTENDER = Contender(
+    label="",
+    engine="hf",
+    method="icot-si",
+    dtype="float32",
+    prompt=" {question} {eos}",
+    marker="####",
+    eos_id=EOS,
+    eos_count=2,
+    max_new_tokens=800,
+    rule="exact",
+    timing_only=False,
+    synthetic_ids=False,
+    hidden_passes=0,
+    weights_sha256="1" * 64,
+    prompts_sha256="2" * 64,
+    engine_settings={},
+)
+
+
+class RowScript(NamedTuple):
+    contender: Contender
+    sample: dict
+    before: object
+    after: object
+
+
+class TurnScript(NamedTuple):
+    turn: Turn
+    rows: tuple[RowScript, ...]
+    attempts: dict[int, int]
+
+
+def row(label, *, before=None, after=None, **fields):
+    """One contender. `fields` are those of `Contender`, or keys of `_SAMPLE`: a value, or a function of the example.
+
+    `before` and `after` change the card's readings: a dict of `CardState` fields, or a function of (round, attempt)
+    that gives one or None.
+    """
+    sample = dict(_SAMPLE)
+    if fields.get("timing_only"):
+        sample |= {"correct": None, "answer": None, "stop_reason": "assumed"}
+    sample |= {key: fields.pop(key) for key in _SAMPLE if key in fields}
+    fields.setdefault("method", "no-cot" if label == "baseline" else "icot-si")
+    return RowScript(replace(_CONTENDER, label=label, **fields), sample, before, after)
+
+
+def turn(*rows, examples=20, rounds=5, attempts=None, **fields):
+    """Rows that share rounds. `fields` are those of `Turn`; `attempts` maps a round to how many it took.
+
+    A row labelled "baseline" is the baseline. Turns with the same `group` and `task` are one group of the study.
+    """
+    fields.setdefault("task", "4x4")
+    fields.setdefault("rounds_done", rounds)
+    defaults = {
+        "group": "",
+        "baseline": "baseline" if any(script.contender.label == "baseline" for script in rows) else None,
+        "generated": False,
+        "data_sha256": hashlib.sha256(fields["task"].encode()).hexdigest(),
+        "finished": fields["rounds_done"] == rounds,
+    }
+    contenders = tuple(script.contender for script in rows)
+    return TurnScript(
+        Turn(examples=examples, rounds=rounds, contenders=contenders, **defaults | fields), rows, attempts or {}
+    )
+
+
+def make_run(*turns, gpu=False, folder="runs/test", environment=None, **settings):
+    """A run in memory. `settings` are those of `Settings`, and `environment` changes fields of `Environment`."""
+    turns = turns or (turn(row("model", latency_ms=20.0), row("baseline")),)
+    samples, readings = [], []
+    seconds = count(START_UNIX_TIME_S, 0.25)
+    for index, script in enumerate(turns):
+        shares = round_examples(script.turn.examples, script.turn.rounds)
+        for round_index, share in enumerate(shares[: script.turn.rounds_done]):
+            order = [script.rows[place] for place in round_order(len(script.rows), round_index)]
+            order = [one for one in order if one.contender.failure is None]
+            place = {"group": script.turn.group, "task": script.turn.task, "turn": index, "round": round_index}
+            samples += [_sample(one, example, place) for one in order for example in share]
+            for attempt in range(script.attempts.get(round_index, 1)):
+                readings += [_reading(one, attempt, place, seconds, gpu) for one in order]
+    manifest = Manifest(
+        format_version=FORMAT_VERSION,
+        started="2026-01-01T00:00:00+00:00",
+        study=_study([script.turn for script in turns], settings),
+        environment=replace(_environment(gpu), **environment or {}),
+        turns=tuple(script.turn for script in turns),
+        sample_lines=len(samples),
+        reading_lines=len(readings),
+    )
+    return Run(folder, manifest, samples, readings)
+
+
+def write_run(folder, run=None):
+    """Store a run as `profile` would, and return its folder."""
+    run = run or make_run()
+    with store.hold(folder):
+        writer = store.RunWriter(folder, replace(run.manifest, sample_lines=0, reading_lines=0))
+        writer.commit(writer.manifest, run.samples, run.readings)
+    return folder
+
+
+def _sample(script, example, place):
+    fields = {key: value(example) if callable(value) else value for key, value in script.sample.items()}
+    if fields["answer"] is ...:
+        fields["answer"] = fields["gold"] if fields["correct"] else fields["gold"] + "1"
+    if fields["text"] is ...:
+        fields["text"] = " 1 2" if fields["answer"] is None else f" #### {fields['answer']} "
+    fields["latency_ns"] = round(fields.pop("latency_ms") * 1e6)
+    return Sample(label=script.contender.label, engine=script.contender.engine, example=example, **place, **fields)
+
+
+def _reading(script, attempt, place, seconds, gpu):
+    def snapshot(changes):
+        changes = changes(place["round"], attempt) if callable(changes) else changes
+        return Snapshot(next(seconds), HostState(0.5, 3000.0, 2), replace(STEADY, **changes or {}) if gpu else None)
+
+    names = {"label": script.contender.label, "engine": script.contender.engine}
+    return Reading(attempt=attempt, before=snapshot(script.before), after=snapshot(script.after), **names, **place)
+
+
+def _study(turns, settings):
+    groups = {}
+    for one in turns:
+        group = groups.get((one.group, one.task), Group(one.group, one.task, f"{one.task}.txt", (), one.baseline))
+        rows = [Row(c.label, f"models/{c.label}", c.method, timing_only=c.timing_only) for c in one.contenders]
+        groups[one.group, one.task] = replace(group, rows=tuple(dict.fromkeys([*group.rows, *rows])))
+    engines = tuple(dict.fromkeys(contender.engine for one in turns for contender in one.contenders))
+    return Study(Settings(**{"engines": engines, "rounds": turns[0].rounds} | settings), tuple(groups.values()))
+
+
+def _environment(gpu):
+    return Environment(
+        device="cuda:0" if gpu else "cpu",
+        device_name=CARD.name if gpu else "Test CPU",
+        cpu="Test CPU",
+        threads=2,
+        platform="Linux",
+        versions={"python": "3.11.0", "torch": "2.11.0"},
+        numeric_flags={},
+        card=CARD if gpu else None,
+    )
