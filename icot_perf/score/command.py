@@ -1,0 +1,60 @@
+"""`score` on the command line."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+import typer
+
+from icot_perf.commands import notify
+from icot_perf.score import score
+from icot_perf.score.counts import Counts, Score
+from icot_perf.tasks.answers import known_rule
+from icot_perf.text import printable
+
+
+def command(
+    file: Annotated[
+        Path,
+        typer.Argument(
+            metavar="FILE", help='A table of "prediction" and "gold", a run folder, or a folder of run folders.'
+        ),
+    ],
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    rule: Annotated[
+        str | None, typer.Option(metavar="exact|numeric", help="Default: exact, or a run's own rule.")
+    ] = None,
+    marker: Annotated[
+        str | None, typer.Option(help="What precedes the answer; '' if nothing. Default: ####, or a run's own marker.")
+    ] = None,
+) -> None:
+    """Count the correct answers in a file of predictions, or rescore a run."""
+    result = score(file, rule=None if rule is None else known_rule(rule.lower()), marker=marker)
+    for note in result.notes:
+        notify(f"note: {note}")
+    if as_json:
+        typer.echo(msgspec.json.encode(result))
+    else:
+        typer.echo("\n".join(map(printable, _lines(result))))
+
+
+def _lines(result: Score) -> Iterator[str]:
+    if not result.rows:
+        yield _summary(result)
+    several = len({row.run for row in result.rows}) > 1
+    for row in result.rows:
+        names = (row.run if several else "", row.group, row.task, row.label, row.engine)
+        yield f"{' / '.join(filter(None, names))}: {_summary(row)}"
+        yield from (f"  {note}" for note in row.notes)
+
+
+def _summary(counts: Counts) -> str:
+    if counts.accuracy is None:
+        return f"no accuracy ({counts.n} examples)"
+    capped = "" if counts.capped is None else f"{counts.capped} capped, "
+    marker = f"marker {counts.marker!r}" if counts.marker else "no marker"
+    return (
+        f"accuracy {counts.accuracy:.4f} ({counts.correct} of {counts.n} correct, {capped}{counts.unparsed} unparsed, "
+        f"{counts.wrong} wrong; {counts.rule} rule, {marker})"
+    )

@@ -1,0 +1,38 @@
+"""What `score` returns, and `--json` prints."""
+
+from icot_perf.records import Record
+from icot_perf.records.study import Rule
+
+
+class Counts(Record, kw_only=True):
+    """correct, capped, unparsed and wrong add up to n; the first that applies counts. None: it cannot be stated."""
+
+    n: int
+    correct: int | None = None
+    accuracy: float | None = None
+    capped: int | None = None  # None for a file, which does not say why an output ended
+    unparsed: int | None = None
+    wrong: int | None = None
+    rule: Rule
+    marker: str  # empty if whole outputs were taken as answers
+
+
+class RowScore(Counts, kw_only=True):
+    """One row of a run on one engine."""
+
+    run: str
+    group: str
+    task: str
+    label: str
+    engine: str
+    is_baseline: bool
+    notes: tuple[str, ...] = ()
+
+
+class Score(Counts, kw_only=True):
+    """The counts of a file; or of one row of a run, beside all its rows."""
+
+    row: int | None = None  # the index in `rows` of the row that these counts repeat
+    rows: tuple[RowScore, ...] = ()
+    finished: bool = True
+    notes: tuple[str, ...] = ()

@@ -1,0 +1,98 @@
+"""A table's column as text, with the marks that spreadsheets and pandas leave on numbers undone or refused."""
+
+import re
+from collections.abc import Sequence
+from decimal import Decimal
+
+from icot_perf.errors import InputError
+from icot_perf.tasks.numerals import as_text
+from icot_perf.tasks.tables import Row
+
+_MONTH = "(?:Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)"
+_EXPONENT = re.compile(r"-?\d(?:[.,]\d+)?[eE][+-]\d\d+")
+_DAMAGE = (
+    (_EXPONENT, "a number that a spreadsheet or pandas has shortened"),
+    (re.compile(r"#[A-Z/0]+[!?]|#N/A|nan|NaN|<NA>"), "the mark of a failed or missing value"),
+    (re.compile(rf"\d\d?-{_MONTH}|{_MONTH}-\d\d"), "a fraction that a spreadsheet has turned into a date"),
+    (re.compile(r"=\".*\"|'-?[\d.]+"), "a number with a spreadsheet's quoting left on it"),
+)
+_WHOLE_FLOAT = re.compile(r"-?(?:0|[1-9]\d*)\.0")
+_ZERO_FRACTION = re.compile(r"-?\d+\.0+")
+_DECIMAL = re.compile(r"-?\d+\.\d+")
+_LOCAL_NUMBER = {
+    ";": re.compile(r"-?[\d. \u00a0\u202f]*\d,\d+|-?[1-9]\d{0,2}(?:\.\d{3})+"),  # from where commas are decimal points
+    "\t": re.compile(r"-?(?:[\d.]*\d,(?:\d\d?|\d{4,})|0,\d+)"),
+}
+
+
+def cell_text(row: Row, name: str, value: object) -> str:
+    text = as_text(value, f"{row.place}: the {name}")
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        half = text[error.start]
+        raise InputError(f"{row.place}: the {name} holds {half!r}, half of a character. Correct it.") from error
+    return text
+
+
+def gold_column(rows: Sequence[Row], name: str) -> list[str]:
+    """A gold that may not be what its author wrote is refused: it would count a right answer as wrong."""
+    texts = [cell_text(row, name, row.cells[name]).strip() for row in rows]
+    untyped = bool(rows[0].delimiter)
+    all_floats = all(map(_WHOLE_FLOAT.fullmatch, texts))
+    if untyped and all_floats:
+        return _integers(rows, name, texts)
+    for row, text in zip(rows, texts, strict=True):
+        _refuse_damage(row, name, text)
+        if _ZERO_FRACTION.fullmatch(text) and (untyped or (all_floats and len(rows) > 1)):
+            raise _doubt(row, name, text, "a whole number that a spreadsheet or pandas has given decimals")
+    if untyped:
+        _refuse_rounding(rows, name, texts)
+    return texts
+
+
+def output_column(rows: Sequence[Row], name: str) -> list[str]:
+    """A model may write anything, so only a CSV column that holds nothing but numbers is suspected of damage."""
+    texts = [cell_text(row, name, row.cells[name]) for row in rows]
+    filled = [(row, text.strip()) for row, text in zip(rows, texts, strict=True) if text.strip()]
+    if not rows[0].delimiter or not all(re.fullmatch(r"-?\d[\d.,]*(?:[eE][+-]\d+)?", text) for _, text in filled):
+        return texts
+    if all(_WHOLE_FLOAT.fullmatch(text) for _, text in filled):
+        return _integers(rows, name, [text.strip() for text in texts])
+    all_decimals = all(_DECIMAL.fullmatch(text) for _, text in filled)
+    for row, text in filled:
+        _refuse_damage(row, name, text)
+        if all_decimals and _ZERO_FRACTION.fullmatch(text):
+            raise _doubt(row, name, text, "a whole number that a spreadsheet or pandas has given decimals")
+    _refuse_rounding(rows, name, texts)
+    return texts
+
+
+def _integers(rows: Sequence[Row], name: str, texts: Sequence[str]) -> list[str]:
+    """One empty row makes pandas write a whole column of integers as floats."""
+    return [text and cell_text(row, name, float(text)) for row, text in zip(rows, texts, strict=True)]
+
+
+def _refuse_damage(row: Row, name: str, text: str) -> None:
+    for pattern, cause in _DAMAGE:
+        if pattern.fullmatch(text):
+            raise _doubt(row, name, text, cause)
+    if (local := _LOCAL_NUMBER.get(row.delimiter)) and local.fullmatch(text):
+        raise _doubt(row, name, text, "a number in which the comma is the decimal point and a point groups thousands")
+
+
+def _refuse_rounding(rows: Sequence[Row], name: str, texts: Sequence[str]) -> None:
+    """A spreadsheet keeps 15 digits and writes zeros for the rest. One or two such zeros may be chance."""
+    long = [(row, text) for row, text in zip(rows, texts, strict=True) if re.fullmatch(r"-?[1-9]\d{15,}", text)]
+    tails = "".join(text.lstrip("-")[15:] for _, text in long)
+    if len(tails) >= 4 and not Decimal(tails):
+        for row, text in long:
+            if len(text.strip("-0")) > 12:  # a round number, such as 10^20, lost nothing
+                raise _doubt(row, name, text, "a number that a spreadsheet has cut to 15 digits")
+
+
+def _doubt(row: Row, name: str, text: str, cause: str) -> InputError:
+    return InputError(
+        f"{row.place}: the {name} {text!r} looks like {cause}. Restore the original value and save the column as "
+        f"text, or write {'#### ' + text!r} if it is meant exactly so."
+    )
