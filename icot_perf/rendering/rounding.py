@@ -1,0 +1,51 @@
+"""Numbers as text. Rounding never makes a figure look perfect, zero, or equal to its baseline when it is not."""
+
+import math
+from decimal import ROUND_CEILING, ROUND_FLOOR, Decimal
+
+from icot_perf.analysis.results import Interval
+
+_MOST_DECIMALS = 9  # beyond this a difference is the arithmetic's, not the measurement's
+
+
+def accuracy(value: float) -> str:
+    return _apart_from_0_and_1(value, 3)
+
+
+def ratio(value: float) -> str:
+    return _apart_from_0_and_1(value, max(2, _decimals(value, significant=2)))
+
+
+def quantity(value: float) -> str:
+    """At least three significant digits, with no exponent."""
+    return f"{value:.{_decimals(value, significant=3)}f}"
+
+
+def mean_count(value: float) -> str:
+    return f"{value:.0f}" if value == round(value) else f"{value:.1f}"
+
+
+def interval(bounds: Interval, estimate: str) -> str:
+    """Rounded outwards to the estimate's decimals, so that it is never shown narrower than it is."""
+    decimals = len(estimate.partition(".")[2])
+    return f"{_bound(bounds[0], decimals, ROUND_FLOOR)}–{_bound(bounds[1], decimals, ROUND_CEILING)}"
+
+
+def _bound(value: float, decimals: int, direction: str) -> str:
+    """Whether an interval holds 1 is what a reader looks for, so a bound is shown as 1 only if it is."""
+    exact = Decimal(f"{value:.{_MOST_DECIMALS}f}")
+    while (shown := exact.scaleb(decimals).to_integral_value(direction).scaleb(-decimals)) == 1 and exact != 1:
+        decimals += 1
+    return f"{shown:z.{decimals}f}"
+
+
+def _decimals(value: float, significant: int) -> int:
+    if value == 0:
+        return 0
+    return min(_MOST_DECIMALS, max(0, significant - 1 - math.floor(math.log10(abs(value)))))
+
+
+def _apart_from_0_and_1(value: float, decimals: int) -> str:
+    while round(value, decimals) in (0, 1) and round(value, _MOST_DECIMALS) not in (0, 1):
+        decimals += 1
+    return f"{value:.{decimals}f}"

@@ -1,0 +1,89 @@
+"""Invented results, for testing how they are shown."""
+
+from msgspec.structs import replace
+
+from icot_perf.analysis.results import Conditions, Note, Report, Result
+
+CARD = Conditions("NVIDIA H100 80GB HBM3", None, 1980, 2619, 700.0)
+CPU = Conditions("Some CPU", 2, None, None, None)
+HOSTILE = (
+    "_ & % # { } \\ ~ ^ $",
+    "a|b",
+    "<script>alert(1)</script>",
+    "[bold]x[/bold] :smile:",
+    "\x1b[31mred\x9b\n\r\t\x00",
+    "=1+1",
+    "[3pt] first",
+    "*star* `code` &amp;",
+    "_private $x^$",
+    "4×4 é ñ ß ą ệ \u03b1 ≥ 中文 \U0001f600",
+    '\\input{nothing} -- "quoted" !` ?`',
+    "checkpoints/" + "W" * 188,
+)
+
+
+def result(**changes):
+    plain = Result(
+        run="runs/a",
+        group="GPT-2 Small",
+        task="4×4",
+        label="ICoT-SI",
+        method="icot-si",
+        engine="hf",
+        dtype="float32",
+        baseline="No-CoT",
+        data_sha256="ab" * 32,
+        conditions=CARD,
+        n=1000,
+        rounds=10,
+        valid_rounds=10,
+        correct=996,
+        capped=0,
+        unparsed=0,
+        wrong=4,
+        accuracy=0.996,
+        accuracy_interval=(0.98976, 0.99844),
+        examples_per_s=17.48,
+        speed_normalized=1.02,
+        speed_interval=(1.004, 1.036),
+        latency_p50_ms=57.1,
+        latency_p90_ms=58.2,
+        latency_p99_ms=61.3,
+        tokens_per_example=12.0,
+        passes_per_example=12.0,
+        joules_per_example=8.21,
+    )
+    return replace(plain, **changes)
+
+
+def report_of(*rows, finished=True):
+    return Report(tuple(dict.fromkeys(row.run for row in rows)), finished, rows)
+
+
+def paper():
+    """The shape of the paper's multiplication table: five tasks, two models, four methods."""
+    methods = {"Explicit CoT": (1.0, 0.17), "No-CoT": (0.29, 1.0), "ICoT-KD": (0.97, 0.67), "ICoT-SI": (0.996, 1.02)}
+    rows = [
+        result(
+            group=group,
+            task=f"{digits}×{digits}",
+            label=label,
+            accuracy=accuracy,
+            accuracy_interval=(accuracy - 0.013, min(1.0, accuracy + 0.002)),
+            speed_normalized=speed,
+            speed_interval=None if label == "No-CoT" else (speed * 0.985, speed * 1.015),
+            notes=(Note("throttled", "1 of 10 rounds was left out: thermal slowdown."),) * (digits == 9),
+        )
+        for group in ("GPT-2 Small", "GPT-2 Medium")
+        for digits in (4, 5, 7, 9, 11)
+        for label, (accuracy, speed) in methods.items()
+    ]
+    return report_of(*rows)
+
+
+def hostile():
+    """Each hostile string as a label and in a note, and some as group, task and device."""
+    rows = [result(label=text, notes=(Note("notice", f"{text} noted"),)) for text in HOSTILE]
+    device = replace(CARD, device=HOSTILE[0])
+    rows += [result(group=text, task=text, baseline=text, conditions=device) for text in HOSTILE[:3] + HOSTILE[-1:]]
+    return report_of(*rows)
