@@ -1,0 +1,84 @@
+"""What is recorded once per run: the machine, the libraries, the numeric flags and the commit."""
+
+import platform
+import subprocess
+from contextlib import suppress
+from functools import cache
+from importlib import metadata
+
+import cpuinfo
+import torch
+
+from icot_perf.records.conditions import Card, Environment
+
+__all__ = ["describe_environment"]
+
+_LIBRARIES = ("icot-perf", "transformers", "tokenizers", "triton", "numpy", "nvidia-ml-py")
+_GIT_TIMEOUT_S = 20
+
+
+def describe_environment(device: torch.device, card: Card | None) -> Environment:
+    """Call it after threads and numeric flags have been set."""
+    return Environment(
+        device=str(device),
+        device_name=torch.cuda.get_device_name(device) if device.type == "cuda" else _processor(),
+        cpu=_processor(),
+        threads=torch.get_num_threads(),
+        platform=platform.platform(),
+        versions=_versions(),
+        numeric_flags=_numeric_flags(),
+        commit=_commit(),
+        card=card,
+    )
+
+
+@cache
+def _processor() -> str:
+    """Kept, because py-cpuinfo takes a second."""
+    return str(cpuinfo.get_cpu_info().get("brand_raw") or platform.machine())
+
+
+def _versions() -> dict[str, str]:
+    versions = {"python": platform.python_version(), "torch": str(torch.__version__)}
+    if torch.version.cuda:
+        versions["cuda"] = torch.version.cuda
+    for library in _LIBRARIES:
+        with suppress(metadata.PackageNotFoundError):
+            versions[library] = metadata.version(library)
+    return versions
+
+
+def _numeric_flags() -> dict[str, str]:
+    """TF32 is read as `fp32_precision`, which reflects both ways of setting it. `allow_tf32` raises if they mix."""
+    backends = torch.backends
+    matmul = backends.cuda.matmul
+    flags = {
+        "cuda_float32_matmul": _precision(matmul.fp32_precision),
+        "cpu_float32_matmul": _precision(backends.mkldnn.matmul.fp32_precision),  # type: ignore[attr-defined]
+        "float16_reduced_precision_reduction": matmul.allow_fp16_reduced_precision_reduction,
+        "bfloat16_reduced_precision_reduction": matmul.allow_bf16_reduced_precision_reduction,
+        "float16_accumulation": matmul.allow_fp16_accumulation,
+        "deterministic_algorithms": torch.are_deterministic_algorithms_enabled(),
+        "cpu_capability": backends.cpu.get_cpu_capability(),
+    }
+    return {name: str(value) for name, value in flags.items()}
+
+
+def _precision(setting: str) -> str:
+    """Unset means full precision, and two runs that compute alike should record the same."""
+    return "ieee" if setting == "none" else setting
+
+
+def _commit() -> str | None:
+    """None outside a repository, before its first commit, or without git."""
+    try:
+        head = _git("rev-parse", "--verify", "HEAD")
+        return f"{head}-dirty" if _git("status", "--porcelain", "--untracked-files=no") else head
+    except (OSError, subprocess.SubprocessError):
+        return None
+
+
+def _git(*arguments: str) -> str:
+    command = ["git", "--no-optional-locks", *arguments]
+    done = subprocess.run(command, capture_output=True, check=True, timeout=_GIT_TIMEOUT_S, errors="replace")
+    return done.stdout.strip()

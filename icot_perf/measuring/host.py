@@ -1,0 +1,29 @@
+"""What the host can say of its own state. At batch 1 it matters on a GPU too, since it launches the work."""
+
+import psutil
+
+from icot_perf.records.conditions import HostState
+
+__all__ = ["host_state"]
+
+_REFUSALS = (OSError, NotImplementedError, AttributeError, ValueError)  # psutil leaves out what a platform lacks
+
+
+def host_state(threads: int) -> HostState:
+    """`threads` is how many torch is using."""
+    values: dict[str, float] = {}
+    unavailable: dict[str, str] = {}
+    for name, query in (("load_1min", lambda: psutil.getloadavg()[0]), ("cpu_frequency_mhz", _frequency_mhz)):
+        try:
+            values[name] = query()
+        except _REFUSALS as error:
+            unavailable[name] = str(error)
+    return HostState(values.get("load_1min"), values.get("cpu_frequency_mhz"), threads, unavailable)
+
+
+def _frequency_mhz() -> float:
+    """The mean over all cores."""
+    frequency = psutil.cpu_freq()
+    if not frequency or not frequency.current:
+        raise NotImplementedError("the host reports no CPU frequency")
+    return frequency.current

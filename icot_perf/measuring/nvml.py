@@ -1,0 +1,185 @@
+"""Reading one card through NVML. Nothing here changes a setting, and only a lost GPU stops a run."""
+
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import Any
+
+import pynvml
+
+from icot_perf.errors import RunError
+from icot_perf.records.conditions import Card, CardState
+
+__all__ = ["CardReader", "open_card"]
+
+_POWER_CAP_FIELD, _INSTANT_POWER_FIELD = 74, 186
+_VALUE_MEMBERS = ("dVal", "uiVal", "ulVal", "ullVal", "sllVal", "siVal", "usVal")  # by nvmlValueType_t
+
+
+class _Unreadable(Exception):
+    """A query gave nothing usable. The message is the reason that is stored."""
+
+
+class CardReader:
+    """Made by `open_card`. If NVML or the card was not found, every field is None with that reason."""
+
+    def __init__(self, cuda_uuid: str) -> None:
+        self._started = False
+        self._absent: str | None = None
+        try:
+            _ask(pynvml.nvmlInit)
+            self._started = True
+            self._instance, self._card = _find(cuda_uuid)
+        except _Unreadable as error:
+            self._absent = str(error)
+        except RunError:
+            self.close()
+            raise
+        self._partitioned = self._read({"mig": self._mig_enabled}).get("mig", False)
+
+    def identity(self) -> Card:
+        queries = {
+            "name": lambda: pynvml.nvmlDeviceGetName(self._instance),
+            "uuid": lambda: pynvml.nvmlDeviceGetUUID(self._instance),
+            "mig_enabled": self._mig_enabled,
+            "driver": pynvml.nvmlSystemGetDriverVersion,
+            "memory_bytes": lambda: pynvml.nvmlDeviceGetMemoryInfo(self._instance).total,
+            "max_sm_clock_mhz": lambda: pynvml.nvmlDeviceGetMaxClockInfo(self._card, pynvml.NVML_CLOCK_SM),
+            "max_memory_clock_mhz": lambda: pynvml.nvmlDeviceGetMaxClockInfo(self._card, pynvml.NVML_CLOCK_MEM),
+        }
+        return Card(**self._read(queries))
+
+    def state(self) -> CardState:
+        """Clocks come first, while they are still those of the work just done; the slow list of processes is last."""
+        queries = {
+            "sm_clock_mhz": lambda: pynvml.nvmlDeviceGetClockInfo(self._card, pynvml.NVML_CLOCK_SM),
+            "memory_clock_mhz": lambda: pynvml.nvmlDeviceGetClockInfo(self._card, pynvml.NVML_CLOCK_MEM),
+            "clock_event_reasons": lambda: _clock_event_reasons(self._card),
+            "power_capped_ns": lambda: _field(self._card, _POWER_CAP_FIELD),
+            "thermal_throttled_ns": lambda: _thermal_throttled_ns(self._card),
+            "power_mw": lambda: pynvml.nvmlDeviceGetPowerUsage(self._card),
+            "instant_power_mw": lambda: _field(self._card, _INSTANT_POWER_FIELD),
+            "power_limit_mw": lambda: pynvml.nvmlDeviceGetEnforcedPowerLimit(self._card),
+            "energy_mj": self._energy_mj,
+            "temperature_c": lambda: _temperature_c(self._card),
+            "performance_state": lambda: _performance_state(self._card),
+            "other_processes": lambda: _other_processes(self._instance),
+        }
+        return CardState(**self._read(queries))
+
+    def energy_mj(self) -> int | None:
+        """The cumulative counter alone. Where it is None, `state().unavailable["energy_mj"]` says why."""
+        energy: int | None = self._read({"energy_mj": self._energy_mj}).get("energy_mj")
+        return energy
+
+    def close(self) -> None:
+        if self._started:
+            with suppress(pynvml.NVMLError):
+                pynvml.nvmlShutdown()
+        self._started, self._absent = False, "the reader is closed"
+
+    def _read(self, queries: Mapping[str, Callable[[], Any]]) -> dict[str, Any]:
+        """A record's fields: the answers, and under "unavailable" why the rest are missing."""
+        if self._absent is not None:
+            return {"unavailable": dict.fromkeys(queries, self._absent)}
+        fields: dict[str, Any] = {"unavailable": {}}
+        for name, query in queries.items():
+            try:
+                fields[name] = _ask(query)
+            except _Unreadable as error:
+                fields["unavailable"][name] = str(error)
+        return fields
+
+    def _mig_enabled(self) -> bool:
+        current, _pending = pynvml.nvmlDeviceGetMigMode(self._card)
+        return bool(current == pynvml.NVML_DEVICE_MIG_ENABLE)
+
+    def _energy_mj(self) -> int:
+        if self._partitioned:
+            raise _Unreadable("the card's energy counter covers all of its MIG instances")
+        return int(pynvml.nvmlDeviceGetTotalEnergyConsumption(self._card))
+
+
+def open_card(cuda_uuid: str) -> CardReader:
+    """A reader of the card that CUDA knows as `str(torch.cuda.get_device_properties(index).uuid)`."""
+    return CardReader(cuda_uuid)
+
+
+def _ask(query: Callable[[], Any]) -> Any:
+    try:
+        return query()
+    except pynvml.NVMLError_GpuIsLost as error:
+        raise RunError(
+            "NVML reports that the GPU is lost. Every whole round is kept: "
+            "once the card is back, run the same command with the same --out to go on."
+        ) from error
+    except (pynvml.NVMLError, UnicodeDecodeError) as error:
+        raise _Unreadable(str(error)) from error
+
+
+def _find(cuda_uuid: str) -> tuple[Any, Any]:
+    """Handles of what CUDA runs on and of the whole card, which differ under MIG.
+
+    NVML ignores CUDA_VISIBLE_DEVICES and numbers cards its own way, so an index could name another card.
+    """
+    try:
+        card = _ask(lambda: pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{cuda_uuid}"))
+    except _Unreadable as error:
+        with suppress(_Unreadable):
+            instance = _ask(lambda: pynvml.nvmlDeviceGetHandleByUUID(f"MIG-{cuda_uuid}"))
+            return instance, _ask(lambda: pynvml.nvmlDeviceGetDeviceHandleFromMigDeviceHandle(instance))
+        raise _Unreadable(f"the card with UUID {cuda_uuid}: {error}") from error
+    return card, card
+
+
+def _either(current: Callable[[], Any], older: Callable[[], Any]) -> Any:
+    """An old driver lacks the newer call's symbol, and an old binding its name."""
+    try:
+        return current()
+    except (pynvml.NVMLError_FunctionNotFound, AttributeError):
+        return older()
+
+
+def _clock_event_reasons(card: Any) -> Any:
+    return _either(
+        lambda: pynvml.nvmlDeviceGetCurrentClocksEventReasons(card),
+        lambda: pynvml.nvmlDeviceGetCurrentClocksThrottleReasons(card),
+    )
+
+
+def _temperature_c(card: Any) -> Any:
+    return _either(
+        lambda: pynvml.nvmlDeviceGetTemperatureV(card, pynvml.NVML_TEMPERATURE_GPU),
+        lambda: pynvml.nvmlDeviceGetTemperature(card, pynvml.NVML_TEMPERATURE_GPU),
+    )
+
+
+def _thermal_throttled_ns(card: Any) -> int:
+    """Not read as a field, because the thermal fields' ids differ between drivers."""
+    return int(pynvml.nvmlDeviceGetViolationStatus(card, pynvml.NVML_PERF_POLICY_THERMAL).violationTime)
+
+
+def _field(card: Any, field_id: int) -> int:
+    field = pynvml.nvmlDeviceGetFieldValues(card, [field_id])[0]
+    if field.nvmlReturn != pynvml.NVML_SUCCESS:  # the call itself succeeds when one of its fields fails
+        raise pynvml.NVMLError(field.nvmlReturn)
+    if field.valueType >= len(_VALUE_MEMBERS):
+        raise _Unreadable(f"unknown value type {field.valueType}")
+    return int(getattr(field.value, _VALUE_MEMBERS[field.valueType]))
+
+
+def _performance_state(card: Any) -> int:
+    state = int(pynvml.nvmlDeviceGetPerformanceState(card))
+    if state == pynvml.NVML_PSTATE_UNKNOWN:
+        raise _Unreadable("the driver reports it as unknown")
+    return state
+
+
+def _other_processes(instance: Any) -> int:
+    """Counted, not matched by id: in a container the ids may be the host's. One of them is this process."""
+    processes = _either(
+        lambda: pynvml.nvmlDeviceGetComputeRunningProcesses_v3(instance),
+        lambda: pynvml.nvmlDeviceGetComputeRunningProcesses_v2(instance),
+    )
+    if not processes:
+        raise _Unreadable("the list of processes lacks even this one, as can happen in a container")
+    return len(processes) - 1
