@@ -1,0 +1,48 @@
+"""The folders that a report reads and the files that it writes."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from icot_perf.errors import InputError
+from icot_perf.store import MANIFEST, READINGS, SAMPLES, find_runs
+
+_RUN_FILES = (MANIFEST, SAMPLES, READINGS)
+
+
+def run_folders(paths: Sequence[Path]) -> list[Path]:
+    """Each run once, however often and by whatever names it was given."""
+    if not paths:
+        raise InputError("No run was given. Give one or more folders that `profile` wrote (its --out).")
+    folders: dict[Path, Path] = {}
+    for path in paths:
+        try:
+            if path.is_file():
+                raise InputError(f"{path} is a file. Give the folder that `profile` wrote (its --out).")
+            for folder in find_runs(path):
+                folders.setdefault(folder.resolve(), folder)
+        except OSError as error:
+            raise InputError(f"{path} cannot be read: {error.strerror}. Give a run folder.") from error
+    return list(folders.values())
+
+
+def write_file(path: Path, content: bytes, flag: str, runs: Sequence[Path]) -> None:
+    """Refuses the name of a run's file in any folder, and a link to a file of one of `runs`."""
+    with _writing(path, flag):
+        linked = path.exists() and any(path.samefile(folder / name) for folder in runs for name in _RUN_FILES)
+        if linked or (path.resolve() if path.exists() else path).name.lower() in _RUN_FILES:
+            raise InputError(f"{path} names one of a run's own files, which a report never writes. Change {flag}.")
+        path.write_bytes(content)
+
+
+def make_folder(path: Path, flag: str) -> None:
+    with _writing(path, flag):
+        path.mkdir(parents=True, exist_ok=True)
+
+
+@contextmanager
+def _writing(path: Path, flag: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"{path} cannot be written: {error.strerror}. Give {flag} another path.") from error
