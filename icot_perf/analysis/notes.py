@@ -61,7 +61,7 @@ def baseline_notes(row: Measurement, baseline: Measurement | None) -> Iterator[N
         yield Note("no-baseline", f"Speed is not normalised: {reason}.")
     elif baseline is not None:
         for note in stop_notes(baseline):
-            yield Note(note.kind, f"Speed is divided by the baseline's, of which {note.text}")
+            yield Note(note.kind, f"In the baseline, which Speed is divided by, {note.text}")
         if len(row.valid_round_ns) < FEWEST_ROUNDS:
             yield Note("no-interval", f"Speed has no interval, which takes at least {FEWEST_ROUNDS} rounds.")
 

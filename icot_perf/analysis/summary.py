@@ -34,10 +34,11 @@ def _results(run: Run) -> Iterator[Result]:
     groups: dict[tuple[str, str], _Group] = defaultdict(lambda: defaultdict(list))
     for row in measurements(run):
         groups[row.turn.group, row.turn.task][row.contender.label, row.contender.engine].append(row)
-    for planned in run.manifest.study.groups:
-        group = groups.pop((planned.label, planned.task), {})
+    planned = {(group.label, group.task): group.rows for group in run.manifest.study.groups}
+    for name, group in groups.items():
         turns = len({row.turn_index for rows in group.values() for row in rows})
-        places = {row.label: place for place, row in enumerate(planned.rows)}
+        # Turns follow the study's groups, but not its rows: the baseline is in the first turn wherever it is listed.
+        places = {row.label: place for place, row in enumerate(planned.get(name, ()))}
         for key in sorted(group, key=lambda key: places.get(key[0], len(places))):
             yield _result(run, _first_sound(group[key]), group, turns)
 

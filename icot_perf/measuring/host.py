@@ -13,12 +13,16 @@ def host_state(threads: int) -> HostState:
     """`threads` is how many torch is using."""
     values: dict[str, float] = {}
     unavailable: dict[str, str] = {}
-    for name, query in (("load_1min", lambda: psutil.getloadavg()[0]), ("cpu_frequency_mhz", _frequency_mhz)):
+    for name, query in (("load_1min", _load_1min), ("cpu_frequency_mhz", _frequency_mhz)):
         try:
             values[name] = query()
         except _REFUSALS as error:
             unavailable[name] = str(error)
     return HostState(values.get("load_1min"), values.get("cpu_frequency_mhz"), threads, unavailable)
+
+
+def _load_1min() -> float:
+    return psutil.getloadavg()[0]
 
 
 def _frequency_mhz() -> float:
