@@ -4,7 +4,7 @@ from icot_perf.records import Record
 from icot_perf.records.study import Rule
 
 
-class Counts(Record, kw_only=True):
+class Counts(Record, frozen=True, kw_only=True):
     """correct, capped, unparsed and wrong add up to n; the first that applies counts. None: it cannot be stated."""
 
     n: int
@@ -17,7 +17,7 @@ class Counts(Record, kw_only=True):
     marker: str  # empty if whole outputs were taken as answers
 
 
-class RowScore(Counts, kw_only=True):
+class RowScore(Counts, frozen=True, kw_only=True):
     """One row of a run on one engine."""
 
     run: str
@@ -29,7 +29,7 @@ class RowScore(Counts, kw_only=True):
     notes: tuple[str, ...] = ()
 
 
-class Score(Counts, kw_only=True):
+class Score(Counts, frozen=True, kw_only=True):
     """The counts of a file; or of one row of a run, beside all its rows."""
 
     row: int | None = None  # the index in `rows` of the row that these counts repeat

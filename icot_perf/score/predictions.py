@@ -13,8 +13,8 @@ from icot_perf.tasks.tables import Row, read_table
 
 def score_file(path: Path, rule: Rule, marker: str) -> Score:
     rows = read_table(path, ("prediction", "gold"))
-    outputs = output_column(rows, "prediction")
-    targets = gold_column(rows, "gold")
+    outputs = output_column(rows, "prediction", by_value=rule == "numeric")
+    targets = gold_column(rows, "gold", by_value=rule == "numeric")
     golds = [gold_answer(target, marker, f"{row.place}: the gold") for row, target in zip(rows, targets, strict=True)]
     used = answer_marker(outputs, marker)
     verdicts = [judge(output, gold, rule=rule, marker=used) for output, gold in zip(outputs, golds, strict=True)]

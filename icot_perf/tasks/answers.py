@@ -28,7 +28,7 @@ _NUMBER = re.compile(
 _COMPOUND = re.compile(r"-?\d+(?:[ /:]\d+)*")  # spaced digits, fractions, times
 
 
-class Verdict(Record):
+class Verdict(Record, frozen=True):
     answer: str | None  # None if unparsed
     correct: bool
 

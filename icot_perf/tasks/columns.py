@@ -2,27 +2,35 @@
 
 import re
 from collections.abc import Sequence
-from decimal import Decimal
 
 from icot_perf.errors import InputError
 from icot_perf.tasks.numerals import as_text
 from icot_perf.tasks.tables import Row
 
 _MONTH = "(?:Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)"
-_EXPONENT = re.compile(r"-?\d(?:[.,]\d+)?[eE][+-]\d\d+")
-_DAMAGE = (
-    (_EXPONENT, "a number that a spreadsheet or pandas has shortened"),
-    (re.compile(r"#[A-Z/0]+[!?]|#N/A|nan|NaN|<NA>"), "the mark of a failed or missing value"),
-    (re.compile(rf"\d\d?-{_MONTH}|{_MONTH}-\d\d"), "a fraction that a spreadsheet has turned into a date"),
-    (re.compile(r"=\".*\"|'-?[\d.]+"), "a number with a spreadsheet's quoting left on it"),
-)
+_ANY_TABLE = {
+    "a number that a spreadsheet or pandas has shortened": r"-?\d(?:[.,]\d+)?[eE][+-]\d\d+",
+    "a failed or missing value": r"#(?:DIV/0|VALUE|REF|NUM|NAME|NULL)[!?]|<NA>|(?i:#?n/a|nan|-?inf(?:inity)?)",
+    "a number with a typographic minus, space or digit": (
+        r"(?=.*\d)(?=.*[−–\u00a0\u202f\uff10-\uff19])[-−–]?[\d.,\s]+"
+    ),
+}
+_SHEET = _ANY_TABLE | {
+    "a fraction that a spreadsheet has turned into a date": rf"\d\d?-{_MONTH}|{_MONTH}-\d\d",
+    "a number with a spreadsheet's quoting left on it": r"=\".*\"|'-?[\d.]+",
+    "a number in a spreadsheet's display format": r"\([\d.,]+\)|[\d.,]+-|-?[1-9]\d{0,2}(?: \d{3})+",
+}
+_LOCAL = "a number in which the comma is the decimal point and a point groups thousands"
+_DAMAGE = {  # causes and their patterns, by delimiter; semicolons come from where the comma is the decimal point
+    "": _ANY_TABLE,
+    ",": _SHEET,
+    "\t": _SHEET | {_LOCAL: r"-?(?:[\d.]*\d,(?:\d\d?|\d{4,})|0,\d+)"},
+    ";": _SHEET | {_LOCAL: r"-?[\d. ]*\d,\d+|-?[1-9]\d{0,2}(?:\.\d{3})+"},
+}
+_GIVEN_DECIMALS = "a whole number that a spreadsheet or pandas has given decimals"
 _WHOLE_FLOAT = re.compile(r"-?(?:0|[1-9]\d*)\.0")
 _ZERO_FRACTION = re.compile(r"-?\d+\.0+")
 _DECIMAL = re.compile(r"-?\d+\.\d+")
-_LOCAL_NUMBER = {
-    ";": re.compile(r"-?[\d. \u00a0\u202f]*\d,\d+|-?[1-9]\d{0,2}(?:\.\d{3})+"),  # from where commas are decimal points
-    "\t": re.compile(r"-?(?:[\d.]*\d,(?:\d\d?|\d{4,})|0,\d+)"),
-}
 
 
 def cell_text(row: Row, name: str, value: object) -> str:
@@ -35,8 +43,11 @@ def cell_text(row: Row, name: str, value: object) -> str:
     return text
 
 
-def gold_column(rows: Sequence[Row], name: str) -> list[str]:
-    """A gold that may not be what its author wrote is refused: it would count a right answer as wrong."""
+def gold_column(rows: Sequence[Row], name: str, *, by_value: bool = False) -> list[str]:
+    """A gold that may not be what its author wrote is refused: it would count a right answer as wrong.
+
+    `by_value` says that numbers will be compared by value, so that needless decimals do no harm.
+    """
     texts = [cell_text(row, name, row.cells[name]).strip() for row in rows]
     untyped = bool(rows[0].delimiter)
     all_floats = all(map(_WHOLE_FLOAT.fullmatch, texts))
@@ -44,14 +55,14 @@ def gold_column(rows: Sequence[Row], name: str) -> list[str]:
         return _integers(rows, name, texts)
     for row, text in zip(rows, texts, strict=True):
         _refuse_damage(row, name, text)
-        if _ZERO_FRACTION.fullmatch(text) and (untyped or (all_floats and len(rows) > 1)):
-            raise _doubt(row, name, text, "a whole number that a spreadsheet or pandas has given decimals")
+        if not by_value and _ZERO_FRACTION.fullmatch(text) and (untyped or (all_floats and len(rows) > 1)):
+            raise _doubt(row, name, text, _GIVEN_DECIMALS)
     if untyped:
         _refuse_rounding(rows, name, texts)
     return texts
 
 
-def output_column(rows: Sequence[Row], name: str) -> list[str]:
+def output_column(rows: Sequence[Row], name: str, *, by_value: bool) -> list[str]:
     """A model may write anything, so only a CSV column that holds nothing but numbers is suspected of damage."""
     texts = [cell_text(row, name, row.cells[name]) for row in rows]
     filled = [(row, text.strip()) for row, text in zip(rows, texts, strict=True) if text.strip()]
@@ -62,8 +73,8 @@ def output_column(rows: Sequence[Row], name: str) -> list[str]:
     all_decimals = all(_DECIMAL.fullmatch(text) for _, text in filled)
     for row, text in filled:
         _refuse_damage(row, name, text)
-        if all_decimals and _ZERO_FRACTION.fullmatch(text):
-            raise _doubt(row, name, text, "a whole number that a spreadsheet or pandas has given decimals")
+        if not by_value and all_decimals and _ZERO_FRACTION.fullmatch(text):
+            raise _doubt(row, name, text, _GIVEN_DECIMALS)
     _refuse_rounding(rows, name, texts)
     return texts
 
@@ -74,21 +85,22 @@ def _integers(rows: Sequence[Row], name: str, texts: Sequence[str]) -> list[str]
 
 
 def _refuse_damage(row: Row, name: str, text: str) -> None:
-    for pattern, cause in _DAMAGE:
-        if pattern.fullmatch(text):
+    for cause, pattern in _DAMAGE[row.delimiter].items():
+        if re.fullmatch(pattern, text):
             raise _doubt(row, name, text, cause)
-    if (local := _LOCAL_NUMBER.get(row.delimiter)) and local.fullmatch(text):
-        raise _doubt(row, name, text, "a number in which the comma is the decimal point and a point groups thousands")
 
 
 def _refuse_rounding(rows: Sequence[Row], name: str, texts: Sequence[str]) -> None:
     """A spreadsheet keeps 15 digits and writes zeros for the rest. One or two such zeros may be chance."""
-    long = [(row, text) for row, text in zip(rows, texts, strict=True) if re.fullmatch(r"-?[1-9]\d{15,}", text)]
+    long = [
+        (row, text)
+        for row, text in zip(rows, texts, strict=True)
+        if re.fullmatch(r"-?[1-9]\d{15,}", text) and len(text.strip("-0")) > 12  # 10^20 is round, not rounded
+    ]
     tails = "".join(text.lstrip("-")[15:] for _, text in long)
-    if len(tails) >= 4 and not Decimal(tails):
-        for row, text in long:
-            if len(text.strip("-0")) > 12:  # a round number, such as 10^20, lost nothing
-                raise _doubt(row, name, text, "a number that a spreadsheet has cut to 15 digits")
+    if len(tails) >= 4 and not tails.strip("0"):
+        row, text = long[0]
+        raise _doubt(row, name, text, "a number that a spreadsheet has cut to 15 digits")
 
 
 def _doubt(row: Row, name: str, text: str, cause: str) -> InputError:

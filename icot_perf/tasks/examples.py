@@ -7,14 +7,14 @@ import msgspec
 from icot_perf.records import Record
 
 
-class Example(Record):
+class Example(Record, frozen=True):
     question: str
     chain: str | None  # None if the source has no chains; a single chain may be empty
     answer: str
     place: str  # for messages: "test.txt, line 7"
 
 
-class Task(Record):
+class Task(Record, frozen=True):
     examples: tuple[Example, ...]
     generated: bool = False
     lengths: tuple[int, int] | None = None  # prompt and generated tokens of a task that has ids in place of text

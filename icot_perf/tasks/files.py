@@ -77,7 +77,8 @@ def _target_chains(targets: Sequence[str]) -> list[str]:
 def _paper_examples(path: Path) -> list[Example]:
     examples = []
     for number, line in enumerate(read_text(path).split("\n"), 1):  # splitlines would also cut at U+2028
-        if line := line.lstrip("\ufeff").strip():
+        line = line.lstrip("\ufeff").strip()
+        if "".join(line.split()) not in ("", "||", f"||{MARKER}"):
             examples.append(_paper_example(line, f"{path}, line {number}"))
             check_count(str(path), len(examples))
     if not examples:

@@ -27,7 +27,7 @@ def as_text(value: object, what: str) -> str:
         return str(value)
     number = Decimal(str(value))  # str gives the shortest digits at the float's own width
     if not number.is_finite() or abs(number.adjusted()) > 10_000:
-        raise InputError(f"{what} is {value}, which is not a usable number. Give the value as text.")
+        raise InputError(f"{what} is {value!s:.40}, which is not a usable number. Give the value as text.")
     bits = _SIGNIFICAND_BITS.get(getattr(value, "itemsize", 8), 53)
     if not isinstance(value, Decimal) and abs(number) >= 2**bits:
         raise InputError(

@@ -56,7 +56,8 @@ def select_rows(
 ) -> list[Row]:
     rows = []
     for place, pairs in found:
-        if not all(is_blank(value) for name, value in pairs if name):
+        # pandas numbers even an empty row, in a column without a name.
+        if not all(is_blank(value) or (not name and str(value).isdigit()) for name, value in pairs):
             rows.append(Row(place, _cells(place, pairs, required, optional), delimiter))
             check_count(source, len(rows))
     if not rows:
@@ -83,7 +84,9 @@ def read_text(path: Path) -> str:
 def is_blank(value: object) -> bool:
     if isinstance(value, str):
         return not value.strip()
-    return value is None or value == [] or (isinstance(value, float) and math.isnan(value))
+    if isinstance(value, list):
+        return not value
+    return value is None or (isinstance(value, float) and math.isnan(value))
 
 
 def check_count(source: str, count: int) -> None:
@@ -134,7 +137,11 @@ def _json_rows(path: Path) -> Iterator[_Found]:
                 raise InputError(f"{place}: {text[start : start + 30]!r} is not an object. Write each row as {{...}}.")
             yield place, value.pairs
     except json.JSONDecodeError as error:
-        raise InputError(f"{path}, line {error.lineno}: not valid JSON ({error.msg}). Correct it.") from error
+        near = text[error.pos : error.pos + 40].partition("\n")[0]
+        raise InputError(
+            f"{path}, line {error.lineno}: not valid JSON at {near!r} ({error.msg}). Look for a row that was cut "
+            "short, a comment, single quotes, or a comma too many or too few."
+        ) from error
     except RecursionError as error:
         raise InputError(f"{path}: the JSON at or after line {line} is nested too deeply. Give flat rows.") from error
 
@@ -193,8 +200,8 @@ def _csv_rows(path: Path, text: str, delimiter: str, required: Sequence[str]) ->
             raise InputError(f"{place}: the header is repeated. Remove this line.")
         elif len(cells) < len(header) or not all(map(is_blank, cells[len(header) :])):
             raise InputError(
-                f"{place}: the header names {len(header)} columns, and this row has {len(cells)} or one without a name. "
-                f"Give one cell for each column, and put a cell that holds {delimiter!r} in double quotes."
+                f"{place}: the row has {len(cells)} cells and the header names {len(header)} columns. Name every "
+                f"column, give one cell for each, and put a cell that holds {delimiter!r} in double quotes."
             )
         else:
             yield place, list(zip(header, cells, strict=False))
