@@ -77,7 +77,7 @@ _KINDS = (
     ),
     _Kind(
         "latency-tokens",
-        f"Latency against tokens generated, for up to {plots.MOST_POINTS} examples a row from valid rounds",
+        f"Latency against tokens generated, with each row's mean and up to {plots.MOST_POINTS} of its examples",
         plots.latency_against_tokens,
         lambda row: row.examples_per_s is not None,
     ),

@@ -1,12 +1,14 @@
 """The table as a float for \\input, needing only booktabs.
 
 Without graphicx nothing can be scaled, so the width is estimated here: first the type shrinks, then tasks move to a
-further tabular below.
+further tabular below. A float cannot break across pages, so what would run off the page goes into another.
 """
 
 import math
 import re
 from collections.abc import Iterator, Sequence
+from itertools import groupby
+from operator import itemgetter
 from typing import NamedTuple
 
 from icot_perf.rendering.latex_text import escape, spelled
@@ -16,11 +18,12 @@ ARTICLE_WIDTH_PT = 345.0  # \textwidth of the article class, narrower than that 
 
 
 class _Style(NamedTuple):
+    """A type size, with its measures in Computer Modern in a 10 pt document. Times is narrower."""
+
     size: str
     em_pt: float
-    interval_size: str
-    interval_em_pt: float
-    tabcolsep_pt: float
+    line_pt: float
+    tabcolsep_pt: float = 0
 
 
 class _Band(NamedTuple):
@@ -30,27 +33,22 @@ class _Band(NamedTuple):
     columns: Sequence[int]
 
 
-# The ems are Computer Modern's in a 10 pt document. Times is narrower.
-_STYLES = (_Style(r"\small", 9.25, r"\scriptsize", 8.0, 4), _Style(r"\footnotesize", 8.5, r"\scriptsize", 8.0, 2))
+_Float = list[tuple[_Band, str, Line]]  # each line with its band and its block's heading
+
+_CAPTION, _NOTE, _INTERVAL = _Style("", 10, 12), _Style(r"\footnotesize", 8.5, 9.5), _Style(r"\scriptsize", 8, 8)
+_STYLES = (_Style(r"\small", 9.25, 11, tabcolsep_pt=4), _NOTE._replace(tabcolsep_pt=2))
+_PAGE_HEIGHT_PT = 550  # \textheight of the article class
 _NAME_SHARE = 0.35  # of the width; a label or a task's name that needs more is wrapped
 
 
 def to_latex(table: Table, name: str = "results", width_pt: float = ARTICLE_WIDTH_PT) -> str:
     """`name` makes the float's \\label, and `width_pt` is the \\linewidth to fit."""
     layout = min((_Layout(table, style, width_pt) for style in _STYLES), key=lambda layout: len(layout.bands()))
-    lines = [
-        r"% Needs \usepackage{booktabs}.",
-        r"\begin{table}[htbp]",
-        r"\centering",
-        rf"\caption{{{escape(table.caption)}}}",
-        rf"\label{{tab:{re.sub('[^A-Za-z0-9]+', '-', name)}}}",
-        rf"\smallskip{layout.style.size}\setlength{{\tabcolsep}}{{{layout.style.tabcolsep_pt:g}pt}}",
-        "\n\\par\\medskip\n".join("\n".join(layout.tabular(band)) for band in layout.bands()),
-    ]
-    if table.notes:
-        lines.append(r"\par\smallskip\footnotesize\raggedright")
-        lines += [rf"\textsuperscript{{{mark}}}\,{escape(text)}\par" for mark, text in table.notes.items()]
-    return "\n".join([*lines, r"\end{table}"]) + "\n"
+    lines = [r"% Needs \usepackage{booktabs}."]
+    for index, content in enumerate(layout.floats()):
+        caption = rf"\caption{{{escape(table.caption)}}}\label{{tab:{re.sub('[^A-Za-z0-9]+', '-', name)}}}"
+        lines += layout.source(content, r"\addtocounter{table}{-1}\caption[]{Continued.}" if index else caption)
+    return "\n".join(lines) + "\n"
 
 
 class _Layout(NamedTuple):
@@ -65,7 +63,52 @@ class _Layout(NamedTuple):
         plans += [[_Band([task], some) for task in tasks for some in parts] for parts in _partitions(columns)]
         return next((plan for plan in plans if max(map(self._width_pt, plan), default=0) <= self.width_pt), plans[-1])
 
-    def tabular(self, band: _Band) -> Iterator[str]:
+    def floats(self) -> list[_Float]:
+        floats: list[_Float] = [[]]
+        for band in self.bands():
+            for block in self.table.blocks_under(band.tasks):
+                for line in block.lines:
+                    item = (band, block.heading, line)
+                    caption = self.table.caption if len(floats) == 1 else "Continued."
+                    if floats[-1] and self._height_pt([*floats[-1], item], caption) > _PAGE_HEIGHT_PT:
+                        floats.append([])
+                    floats[-1].append(item)
+        return floats
+
+    def source(self, content: _Float, caption: str) -> Iterator[str]:
+        yield from (r"\begin{table}[htbp]", r"\centering", caption)
+        yield rf"{self.style.size}\setlength{{\tabcolsep}}{{{self.style.tabcolsep_pt:g}pt}}"
+        for band, blocks in _tabulars(content):
+            yield r"\par\medskip"
+            yield from self._tabular(band, blocks)
+        if notes := self._notes(content):
+            yield rf"\par\smallskip{_NOTE.size}\raggedright"
+            yield from (rf"\textsuperscript{{{mark}}}\,{escape(text)}\par" for mark, text in notes.items())
+        yield r"\end{table}"
+
+    def _notes(self, content: _Float) -> dict[str, str]:
+        entries = [self.table.entry(line, task) for band, _, line in content for task in band.tasks]
+        marks = {mark for entry in entries for mark in entry.marks.split(",")}
+        return {mark: text for mark, text in self.table.notes.items() if mark in marks}
+
+    def _height_pt(self, content: _Float, caption: str) -> float:
+        def text_pt(text: str, room_pt: float, style: _Style = self.style) -> float:
+            filled = _ems(text) * style.em_pt / room_pt
+            return style.line_pt * math.ceil(filled if filled <= 1 else filled / 0.9)  # a broken line is seldom full
+
+        name_pt = _NAME_SHARE * self.width_pt
+        total = 10 + text_pt(caption, self.width_pt, _CAPTION)
+        total += sum(1 + text_pt(text, self.width_pt, _NOTE) for text in self._notes(content).values())
+        for band, blocks in _tabulars(content):
+            total += 30 + max(text_pt(self.table.tasks[task], name_pt) for task in band.tasks)
+            for block in blocks:
+                total += 5 + text_pt(block.heading, self._width_pt(band))
+                for line in block.lines:
+                    cells = [self.table.entry(line, task).cells[c] for task in band.tasks for c in band.columns]
+                    total += text_pt(line.label, name_pt) + self.style.line_pt * any(c.interval for c in cells)
+        return total
+
+    def _tabular(self, band: _Band, blocks: Sequence[Block]) -> Iterator[str]:
         # A task's marks have a narrow column of their own, so that they do not push figures out of line.
         span = len(band.columns) + 1
         yield rf"\begin{{tabular}}{{@{{}}l{('c' * len(band.columns) + '@{}l') * len(band.tasks)}@{{}}}}"
@@ -77,7 +120,7 @@ class _Layout(NamedTuple):
         yield _row(
             ["Method", *[*(escape(self.table.columns[column]) for column in band.columns), ""] * len(band.tasks)]
         )
-        for block in self.table.blocks_under(band.tasks):
+        for block in blocks:
             yield from self._block(block, band)
         yield r"\bottomrule"
         yield r"\end{tabular}"
@@ -99,7 +142,7 @@ class _Layout(NamedTuple):
             cells = [entry.cells[column] for column in band.columns]
             figures += [*map(_figure, cells), entry.marks and rf"\textsuperscript{{{entry.marks}}}"]
             intervals += [
-                *(cell.interval and f"{{{self.style.interval_size} {_dashed(cell.interval)}}}" for cell in cells),
+                *(cell.interval and f"{{{_INTERVAL.size} {_dashed(cell.interval)}}}" for cell in cells),
                 "",
             ]
         if any(intervals):
@@ -120,14 +163,19 @@ class _Layout(NamedTuple):
         total = min(most_pt, max(_ems(text) for text in ["Method", *(line.label for line in lines)]) * style.em_pt)
         for task in band.tasks:
             entries = [self.table.entry(line, task) for line in lines]
-            own = max(_ems(entry.marks) for entry in entries) * style.interval_em_pt
+            own = max(_ems(entry.marks) for entry in entries) * _INTERVAL.em_pt
             for column in band.columns:
                 cells = [entry.cells[column] for entry in entries]
                 figure = max(_ems(self.table.columns[column]), *(_ems(cell.text, cell.best) for cell in cells))
                 interval = max(_ems(cell.interval) for cell in cells)
-                own += max(figure * style.em_pt, interval * style.interval_em_pt) + 2 * style.tabcolsep_pt
+                own += max(figure * style.em_pt, interval * _INTERVAL.em_pt) + 2 * style.tabcolsep_pt
             total += max(own, min(most_pt, _ems(self.table.tasks[task]) * style.em_pt) + 3 * style.tabcolsep_pt)
         return total
+
+
+def _tabulars(content: _Float) -> Iterator[tuple[_Band, list[Block]]]:
+    for band, items in groupby(content, itemgetter(0)):
+        yield band, [Block(heading, tuple(item[2] for item in own)) for heading, own in groupby(items, itemgetter(1))]
 
 
 def _partitions(items: range) -> list[list[range]]:

@@ -4,7 +4,7 @@ import re
 import unicodedata
 
 _SYMBOLS = {
-    **{char: f"\\{char}" for char in "_&%#{}$"},
+    **{char: f"\\{char}" for char in "_&%#{}"},
     **{char: f"{{{char}}}" for char in "[]*`"},  # braces keep them from being an argument of \\, or a ligature
     "\\": r"\textbackslash{}",
     "~": r"\textasciitilde{}",
@@ -26,6 +26,7 @@ _SYMBOLS = {
     **{char: f"\\{name}{{}}" for char, name in {"ø": "o", "Ø": "O", "ł": "l", "Ł": "L"}.items()},
 }
 _MATH = {
+    "$": r"\$",  # in text it needs a font that a small TeX has only as a bitmap
     "×": r"\times",
     "−": "-",
     "±": r"\pm",
@@ -40,8 +41,9 @@ _MATH = {
     "³": "^3",
     "\N{MICRO SIGN}": r"\mu",
 }
-_GREEK = re.compile(  # the letters that TeX has a name for; the others look like Latin ones
-    r"GREEK (?:SMALL LETTER (?!OMICRON)([A-Z]+)|CAPITAL LETTER (GAMMA|DELTA|THETA|LAMDA|XI|PI|SIGMA|PHI|PSI|OMEGA))"
+_GREEK = re.compile(  # the letters that TeX has a name for; the other capitals look like Latin ones
+    "GREEK (SMALL|CAPITAL) LETTER (GAMMA|DELTA|THETA|LAMDA|XI|PI|SIGMA|UPSILON|PHI|PSI|OMEGA)"
+    "|GREEK SMALL LETTER (ALPHA|BETA|EPSILON|ZETA|ETA|IOTA|KAPPA|MU|NU|RHO|TAU|CHI)"
 )
 _ACCENTS = dict(
     zip(
@@ -79,13 +81,13 @@ def _character(char: str) -> str:
 def _known(char: str) -> str | None:
     if char in _SYMBOLS:
         return _SYMBOLS[char]
-    if char.isascii():
-        return char
     if char in _MATH:
         return f"${_MATH[char]}$"
+    if char.isascii():
+        return char
     if greek := _GREEK.fullmatch(unicodedata.name(char, "")):
-        name = (greek[1] or greek[2]).replace("LAMDA", "LAMBDA")
-        return f"$\\{name.lower() if greek[1] else name.title()}$"
+        name = (greek[2] or greek[3]).replace("LAMDA", "LAMBDA")
+        return f"$\\{name.title() if char.isupper() else name.lower()}$"
     parts = unicodedata.normalize("NFD", char)
     letter, accent = parts[0], parts[1:]
     if letter.isascii() and letter.isalpha() and accent in _ACCENTS:

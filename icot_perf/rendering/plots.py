@@ -10,10 +10,11 @@ from matplotlib import font_manager, ticker
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
+from matplotlib.colors import to_rgb
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
-from matplotlib.textpath import TextPath
+from matplotlib.textpath import TextPath, text_to_path
 from matplotlib.transforms import Affine2D
 
 from icot_perf.analysis.results import Interval, Result
@@ -106,12 +107,15 @@ def latency_distributions(title: str, series: Sequence[Series]) -> Figure:
 
 
 def latency_against_tokens(title: str, series: Sequence[Series]) -> Figure:
+    """A cloud hides the shape of its points, so the row's marker stands at its mean."""
     figure, (axes,) = _figure(title, _keys(series, dashed=False))
-    for (_, measurement), look in series:
+    for (row, measurement), look in series:
+        assert row.tokens_per_example is not None and row.examples_per_s is not None
         points = [(len(sample.token_ids), sample.latency_ns / 1e6) for sample in _thinned(measurement.valid_samples)]
-        style = _look(look, dashed=False) | {"markeredgewidth": 0.5, "alpha": 0.6}
-        style["markersize"] *= 0.7
-        axes.plot(*zip(*points, strict=True), **style)
+        style = _look(look, dashed=False)
+        tokens, latencies_ms = zip(*points, strict=True)
+        axes.scatter(tokens, latencies_ms, s=3, color=_tint(style["color"]), linewidths=0)
+        axes.plot(row.tokens_per_example, 1000 / row.examples_per_s, **style)
     axes.set(xlabel="Tokens generated", ylabel="Latency (ms)")
     axes.set(xlim=(0, 1.06 * axes.dataLim.x1 + 0.5), ylim=(0, 1.08 * axes.dataLim.y1 or 1))
     axes.xaxis.set_major_locator(ticker.MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
@@ -155,10 +159,10 @@ def conditions_over_run(title: str, attempts: Sequence[Attempt]) -> Figure:
 
 def _figure(title: str, keys: Sequence[tuple[Artist, str]], panels: int = 1) -> tuple[Figure, list[Axes]]:
     """The plot keeps its size; the figure grows to hold the title above it and the legend below."""
-    title = _drawable(title, 44)
-    labels = [_drawable(label, 46) for _, label in keys]
+    title = _drawable(title, _WIDTH_IN - 0.2)
+    labels = [_drawable(label, _WIDTH_IN - 0.45) for _, label in keys]
     lines = sum(text.count("\n") + 1.15 for text in [title, *labels])
-    figure = Figure((_WIDTH_IN, _PLOT_HEIGHT_IN + 0.25 * (panels - 1) + _LINE_IN * lines), layout="constrained")
+    figure = Figure((_WIDTH_IN, _PLOT_HEIGHT_IN + 0.4 * (panels - 1) + _LINE_IN * lines), layout="constrained")
     figure.suptitle(title)
     axes = list(figure.subplots(panels, sharex=True, squeeze=False)[:, 0])
     if keys:
@@ -169,13 +173,23 @@ def _figure(title: str, keys: Sequence[tuple[Artist, str]], panels: int = 1) -> 
 
 
 def _keys(series: Sequence[Series], dashed: bool) -> list[tuple[Artist, str]]:
-    return [(Line2D([], [], **_look(look, dashed)), _name(evidence.result)) for evidence, look in series]
+    """A figure travels without its table, so the legend names the kinds of each row's notes."""
+    caveats = [_caveats(one.evidence.result) for one in series]
+    common = [word for word in caveats[0] if len(series) > 1 and all(word in words for words in caveats)]
+    keys: list[tuple[Artist, str]] = []
+    for ((row, _), look), words in zip(series, caveats, strict=True):
+        own = ", ".join(word for word in words if word not in common)
+        keys.append((Line2D([], [], **_look(look, dashed)), f"{row.label} ({own})" if own else row.label))
+    return [*keys, (Patch(visible=False), f"All rows: {', '.join(common)}")] if common else keys
 
 
-def _name(row: Result) -> str:
-    """A figure travels without its table, so the legend names the kinds of the row's notes."""
-    kinds = dict.fromkeys(f"run {row.run}" if note.kind == "several-runs" else note.kind for note in row.notes)
-    return f"{row.label} ({', '.join(kinds)})" if kinds else row.label
+def _caveats(row: Result) -> list[str]:
+    wording = {"several-runs": f"run {row.run}", "generated": "generated examples"}
+    return list(dict.fromkeys(wording.get(note.kind, note.kind) for note in row.notes))
+
+
+def _tint(colour: str) -> tuple[float, ...]:
+    return tuple(0.55 + 0.45 * channel for channel in to_rgb(colour))
 
 
 def _look(index: int, dashed: bool) -> dict[str, Any]:
@@ -206,9 +220,15 @@ def _plain_log_ticks(axis: Axis, decades_only: bool) -> None:
     axis.set_minor_formatter(ticker.NullFormatter())
 
 
-def _drawable(text: str, line_length: int) -> str:
+def _drawable(text: str, room_in: float) -> str:
+    """Wrapped by its width in the font, with a code point for each character that the font lacks."""
     spelled = "".join(char if ord(char) in _glyphs() else code_point(char) for char in printable(text))
-    return textwrap.fill(spelled, line_length, break_on_hyphens=False)
+    font = font_manager.FontProperties()
+    for length in range(64, 0, -4):
+        lines = textwrap.wrap(spelled, length, break_on_hyphens=False)
+        if all(text_to_path.get_text_width_height_descent(line, font, False)[0] <= 72 * room_in for line in lines):
+            break
+    return "\n".join(lines)
 
 
 @cache

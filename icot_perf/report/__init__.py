@@ -6,11 +6,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from icot_perf.analysis.results import Report
-from icot_perf.analysis.summary import summarize
 from icot_perf.errors import InputError
 from icot_perf.records.runs import Run
 from icot_perf.rendering.conditions import with_table_notes
-from icot_perf.rendering.evidence import gather
 from icot_perf.rendering.latex import ARTICLE_WIDTH_PT
 from icot_perf.report.files import make_folder, run_folders, write_file
 from icot_perf.report.formats import choose_column_names, choose_format, render
@@ -42,6 +40,8 @@ def report(
     intervals, examples-per-s, latency, passes, tokens, joules, n, counts. `figures` is a folder for the figures, as
     PDF, SVG and PNG. A LaTeX table is laid out to fit `latex_width_pt`. Bad input raises `InputError`.
     """
+    from icot_perf.analysis.summary import summarize  # it imports scipy, which --help need not wait for
+
     target = None if output is None else Path(output)
     format_name = choose_format(format, target)
     column_names = choose_column_names(columns, format_name)
@@ -62,6 +62,7 @@ def report(
 
 
 def _write_figures(results: Report, runs: Sequence[Run], folder: Path) -> tuple[Path, ...]:
+    from icot_perf.rendering.evidence import gather
     from icot_perf.rendering.figures import pictures
 
     paths = []

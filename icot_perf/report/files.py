@@ -1,5 +1,6 @@
 """The folders that a report reads and the files that it writes."""
 
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -30,7 +31,7 @@ def write_file(path: Path, content: bytes, flag: str, runs: Sequence[Path]) -> N
     """Refuses the name of a run's file in any folder, and a link to a file of one of `runs`."""
     with _writing(path, flag):
         linked = path.exists() and any(path.samefile(folder / name) for folder in runs for name in _RUN_FILES)
-        if linked or (path.resolve() if path.exists() else path).name.lower() in _RUN_FILES:
+        if linked or Path(os.path.realpath(path)).name.lower() in _RUN_FILES:
             raise InputError(f"{path} names one of a run's own files, which a report never writes. Change {flag}.")
         path.write_bytes(content)
 

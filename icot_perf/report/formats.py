@@ -8,7 +8,6 @@ from icot_perf.errors import InputError
 from icot_perf.records.runs import Run
 from icot_perf.rendering.columns import ON_SCREEN, check_names
 from icot_perf.rendering.data import to_csv, to_json
-from icot_perf.rendering.evidence import gather
 from icot_perf.rendering.latex import to_latex
 from icot_perf.rendering.table import build_table
 from icot_perf.rendering.terminal import to_text
@@ -54,6 +53,7 @@ def render(
 
         return to_markdown(table)
     if format_name == "html":
+        from icot_perf.rendering.evidence import gather
         from icot_perf.rendering.page import to_html
 
         return to_html(table, gather(results, runs), runs)

@@ -1,0 +1,95 @@
+import io
+from xml.etree import ElementTree
+
+import matplotlib
+import pytest
+from PIL import Image
+
+from icot_perf.analysis.summary import summarize
+from icot_perf.rendering.evidence import gather
+from icot_perf.rendering.figures import pictures
+from tests.rendering.reports import HOSTILE
+from tests.runs import make_run, row, turn
+
+
+def plan(*runs):
+    return {picture.name: picture for picture in pictures(gather(summarize(runs), runs), runs)}
+
+
+def throttled():
+    """Round 1 is hot at both attempts, and round 3 only at its first."""
+    hot = {(1, 0), (1, 1), (3, 0)}
+    model = row(
+        "model",
+        latency_ms=lambda example: 20.0 + example,
+        correct=lambda example: example % 4 > 0,
+        after=lambda *when: {"clock_event_reasons": 0x40, "sm_clock_mhz": 1400} if when in hot else None,
+    )
+    return make_run(turn(model, row("baseline"), attempts={1: 2, 3: 2}), gpu=True)
+
+
+def test_points_and_bars_are_the_reports_figures():
+    run = throttled()
+    model = summarize([run]).rows[0]
+    point, _, (across, up) = plan(run)["accuracy-speed-4x4-hf"].draw().axes[0].containers[0]
+    assert point.get_xydata().tolist() == [[model.speed_normalized, 0.75]]
+    assert across.get_segments()[0][:, 0] == pytest.approx(model.speed_interval)
+    assert up.get_segments()[0][:, 1] == pytest.approx(model.accuracy_interval)
+
+
+def test_latencies_leave_out_dropped_rounds():
+    run = throttled()
+    kept = {sample.latency_ns / 1e6 for sample in run.samples if sample.label == "model" and sample.round != 1}
+    assert len(kept) == 16
+    assert set(plan(run)["latency-4x4-hf"].draw().axes[0].lines[0].get_xdata()) == kept
+    assert set(plan(run)["latency-tokens-4x4-hf"].draw().axes[0].collections[0].get_offsets()[:, 1]) == kept
+
+
+def test_invalid_attempts_are_shaded():
+    clock = plan(throttled())["conditions"].draw().axes[0]
+    spans = [(patch.get_x(), patch.get_width(), bool(patch.get_hatch())) for patch in clock.patches]
+    assert spans == [(1, 1, True), (2, 1, False), (4, 1, True)]
+    assert set(clock.lines[0].get_ydata()) == {1400, 1980}
+
+
+def test_a_cpu_run_shows_the_host():
+    assert [axes.get_ylabel().split()[0] for axes in plan(make_run())["conditions"].draw().axes] == ["CPU", "Load"]
+
+
+def test_no_figure_is_empty():
+    assert list(plan(make_run(turn(row("model", timing_only=True))))) == [
+        "latency-4x4-hf",
+        "latency-tokens-4x4-hf",
+        "conditions",
+    ]
+    assert list(plan(make_run(turn(row("model", interpreted=True))))) == ["conditions"]
+    assert not plan(make_run(turn(row("model"), rounds_done=0)))
+
+
+def test_the_legend_carries_the_notes():
+    run = make_run(turn(row("model", timing_only=True), row("baseline"), rounds_done=4))
+    texts = [text.get_text() for text in plan(run)["latency-4x4-hf"].draw().legends[0].get_texts()]
+    assert texts == ["model (timing-only)", "baseline", "All rows: unfinished"]
+
+
+def test_names_are_safe_and_distinct():
+    run = make_run(*(turn(row("model", timing_only=True), task=task) for task in ("../A", "a", "中")))
+    names = [name for name in plan(run) if "tokens" in name]
+    assert names == ["latency-tokens-a-hf", "latency-tokens-a-hf-2", "latency-tokens-hf"]
+
+
+@pytest.mark.filterwarnings("error")
+def test_labels_are_text_whatever_the_users_settings():
+    rows = [row(label, latency_ms=3.0**place) for place, label in enumerate(HOSTILE)]
+    picture = plan(make_run(turn(*rows, task="$x^$")))["latency-x-hf"]
+    with matplotlib.rc_context({"text.usetex": True}):
+        files = picture.render()
+    assert b"<!-- _private $x^$ -->" in files["svg"] and b"[U+4E2D]" in files["svg"]
+    assert not [element for element in ElementTree.fromstring(files["svg"]).iter() if "script" in element.tag]
+    assert files["pdf"].startswith(b"%PDF") and b"/Type3" not in files["pdf"]
+    image = Image.open(io.BytesIO(files["png"])).convert("L")
+    assert image.crop((image.width - 2, 0, image.width, image.height)).getextrema() == (255, 255)  # nothing is cut off
+
+
+def test_the_same_run_gives_the_same_bytes():
+    assert plan(make_run())["conditions"].render() == plan(make_run())["conditions"].render()
