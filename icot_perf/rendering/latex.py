@@ -37,17 +37,21 @@ _Float = list[tuple[_Band, str, Line]]  # each line with its band and its block'
 
 _CAPTION, _NOTE, _INTERVAL = _Style("", 10, 12), _Style(r"\footnotesize", 8.5, 9.5), _Style(r"\scriptsize", 8, 8)
 _STYLES = (_Style(r"\small", 9.25, 11, tabcolsep_pt=4), _NOTE._replace(tabcolsep_pt=2))
+_CONTINUED = "Continued."
 _PAGE_HEIGHT_PT = 550  # \textheight of the article class
 _NAME_SHARE = 0.35  # of the width; a label or a task's name that needs more is wrapped
 
 
 def to_latex(table: Table, name: str = "results", width_pt: float = ARTICLE_WIDTH_PT) -> str:
     """`name` makes the float's \\label, and `width_pt` is the \\linewidth to fit."""
-    layout = min((_Layout(table, style, width_pt) for style in _STYLES), key=lambda layout: len(layout.bands()))
+    layouts = [_Layout(table, style, width_pt) for style in _STYLES]
+    layout = min(layouts, key=lambda layout: (len(layout.bands()), len(layout.floats())))
     lines = [r"% Needs \usepackage{booktabs}."]
     for index, content in enumerate(layout.floats()):
         caption = rf"\caption{{{escape(table.caption)}}}\label{{tab:{re.sub('[^A-Za-z0-9]+', '-', name)}}}"
-        lines += layout.source(content, r"\addtocounter{table}{-1}\caption[]{Continued.}" if index else caption)
+        lines += layout.source(
+            content, rf"\addtocounter{{table}}{{-1}}\caption[]{{{_CONTINUED}}}" if index else caption
+        )
     return "\n".join(lines) + "\n"
 
 
@@ -64,15 +68,19 @@ class _Layout(NamedTuple):
         return next((plan for plan in plans if max(map(self._width_pt, plan), default=0) <= self.width_pt), plans[-1])
 
     def floats(self) -> list[_Float]:
+        """A block stays in one float unless it is too tall for any."""
+        caption = self.table.caption
         floats: list[_Float] = [[]]
         for band in self.bands():
             for block in self.table.blocks_under(band.tasks):
-                for line in block.lines:
-                    item = (band, block.heading, line)
-                    caption = self.table.caption if len(floats) == 1 else "Continued."
-                    if floats[-1] and self._height_pt([*floats[-1], item], caption) > _PAGE_HEIGHT_PT:
+                whole = [(band, block.heading, line) for line in block.lines]
+                for piece in (
+                    [whole] if self._height_pt(whole, caption) <= _PAGE_HEIGHT_PT else [[one] for one in whole]
+                ):
+                    if floats[-1] and self._height_pt(floats[-1] + piece, caption) > _PAGE_HEIGHT_PT:
                         floats.append([])
-                    floats[-1].append(item)
+                        caption = _CONTINUED
+                    floats[-1] += piece
         return floats
 
     def source(self, content: _Float, caption: str) -> Iterator[str]:
@@ -105,7 +113,7 @@ class _Layout(NamedTuple):
                 total += 5 + text_pt(block.heading, self._width_pt(band))
                 for line in block.lines:
                     cells = [self.table.entry(line, task).cells[c] for task in band.tasks for c in band.columns]
-                    total += text_pt(line.label, name_pt) + self.style.line_pt * any(c.interval for c in cells)
+                    total += text_pt(line.label, name_pt) + (self.style.line_pt - 1) * any(c.interval for c in cells)
         return total
 
     def _tabular(self, band: _Band, blocks: Sequence[Block]) -> Iterator[str]:
