@@ -117,17 +117,14 @@ class _Layout(NamedTuple):
         return total
 
     def _tabular(self, band: _Band, blocks: Sequence[Block]) -> Iterator[str]:
-        # A task's marks have a narrow column of their own, so that they do not push figures out of line.
-        span = len(band.columns) + 1
-        yield rf"\begin{{tabular}}{{@{{}}l{('c' * len(band.columns) + '@{}l') * len(band.tasks)}@{{}}}}"
+        span = len(band.columns)
+        yield rf"\begin{{tabular}}{{@{{}}l{'c' * span * len(band.tasks)}@{{}}}}"
         yield r"\toprule"
         titles = [self._name(self.table.tasks[task], r"\centering") for task in band.tasks]
         yield _row(["", *(rf"\multicolumn{{{span}}}{{c}}{{{title}}}" for title in titles)])
         firsts = range(2, 2 + span * len(band.tasks), span)
         yield " ".join(rf"\cmidrule(l{{2pt}}r{{2pt}}){{{first}-{first + span - 1}}}" for first in firsts)
-        yield _row(
-            ["Method", *[*(escape(self.table.columns[column]) for column in band.columns), ""] * len(band.tasks)]
-        )
+        yield _row(["Method", *[escape(self.table.columns[column]) for column in band.columns] * len(band.tasks)])
         for block in blocks:
             yield from self._block(block, band)
         yield r"\bottomrule"
@@ -137,9 +134,7 @@ class _Layout(NamedTuple):
         yield r"\midrule"
         if block.heading:
             heading = self._name(block.heading, r"\raggedright", room_pt=self._width_pt(band))
-            yield _row(
-                [rf"\multicolumn{{{1 + (len(band.columns) + 1) * len(band.tasks)}}}{{@{{}}l}}{{\itshape {heading}}}"]
-            )
+            yield _row([rf"\multicolumn{{{1 + len(band.columns) * len(band.tasks)}}}{{@{{}}l}}{{\itshape {heading}}}"])
         for line in block.lines:
             yield from self._line(line, band)
 
@@ -148,11 +143,9 @@ class _Layout(NamedTuple):
         for task in band.tasks:
             entry = self.table.entry(line, task)
             cells = [entry.cells[column] for column in band.columns]
-            figures += [*map(_figure, cells), entry.marks and rf"\textsuperscript{{{entry.marks}}}"]
-            intervals += [
-                *(cell.interval and f"{{{_INTERVAL.size} {_dashed(cell.interval)}}}" for cell in cells),
-                "",
-            ]
+            figures += map(_figure, cells)
+            figures[-1] += entry.marks and rf"\textsuperscript{{{entry.marks}}}"
+            intervals += [cell.interval and f"{{{_INTERVAL.size} {_dashed(cell.interval)}}}" for cell in cells]
         if any(intervals):
             yield _row(figures) + "[-2pt]"
             yield _row(intervals) + "[1pt]"
@@ -171,13 +164,15 @@ class _Layout(NamedTuple):
         total = min(most_pt, max(_ems(text) for text in ["Method", *(line.label for line in lines)]) * style.em_pt)
         for task in band.tasks:
             entries = [self.table.entry(line, task) for line in lines]
-            own = max(_ems(entry.marks) for entry in entries) * _INTERVAL.em_pt
+            own = 0.0
             for column in band.columns:
                 cells = [entry.cells[column] for entry in entries]
                 figure = max(_ems(self.table.columns[column]), *(_ems(cell.text, cell.best) for cell in cells))
+                if column == band.columns[-1]:
+                    figure += max(_ems(entry.marks) for entry in entries)
                 interval = max(_ems(cell.interval) for cell in cells)
                 own += max(figure * style.em_pt, interval * _INTERVAL.em_pt) + 2 * style.tabcolsep_pt
-            total += max(own, min(most_pt, _ems(self.table.tasks[task]) * style.em_pt) + 3 * style.tabcolsep_pt)
+            total += max(own, min(most_pt, _ems(self.table.tasks[task]) * style.em_pt) + 2 * style.tabcolsep_pt)
         return total
 
 
