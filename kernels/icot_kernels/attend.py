@@ -1,0 +1,148 @@
+"""Attention of one new position over the KV cache, with its QK norm, RoPE and cache write."""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from icot_kernels.arguments import attention_arguments
+from icot_kernels.launch import Launch
+from icot_kernels.operands import Attention, split_heads
+from icot_kernels.pieces import load_head, round_to
+
+
+class AttendTile(NamedTuple):
+    positions: int  # cached positions held in registers at a time
+    value_dims: int
+    warps: int
+
+
+@triton.jit
+def _load_cache(
+    cache: tl.tensor, rows: tl.tensor, end: tl.tensor, dims: tl.tensor, SIZE: tl.constexpr, HINT: tl.constexpr
+) -> tl.tensor:
+    mask = (rows[:, None] < end) & (dims < SIZE)
+    return tl.load(cache + rows[:, None] * SIZE + dims, mask=mask, other=0.0, eviction_policy=HINT)
+
+
+@triton.jit
+def _absorb(
+    softmax: tl.tuple, query: tl.tensor, key_rows: tl.tensor, value_rows: tl.tensor, visible: tl.tensor
+) -> tl.tuple:
+    """One step of the online softmax, whose state is the top score, the sum of weights and the weighted values."""
+    top, total, mixed = softmax
+    scores = tl.where(visible, tl.sum(key_rows.to(tl.float32) * query, axis=1), -float("inf"))
+    new_top = tl.maximum(top, tl.max(scores, axis=0))
+    weights, decay = tl.exp(scores - new_top), tl.exp(top - new_top)
+    added = tl.sum(weights[:, None] * value_rows.to(tl.float32), axis=0, keep_dims=True)
+    return new_top, total * decay + tl.sum(weights, axis=0), mixed * decay + added
+
+
+@triton.jit
+def attend_kernel(
+    qkv: tl.tensor,
+    out: tl.tensor,
+    position: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    capacity: tl.tensor,
+    query_gain: tl.tensor,
+    key_gain: tl.tensor,
+    cos: tl.tensor,
+    sin: tl.tensor,
+    EPS: tl.constexpr,
+    ROTATED: tl.constexpr,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    SIZE: tl.constexpr,
+    PADDED: tl.constexpr,
+    SCALE: tl.constexpr,
+    WINDOW: tl.constexpr,
+    POSITIONS: tl.constexpr,
+    VALUE_DIMS: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """out[head] = softmax(SCALE × q · keys[..position]) · values[..position], with caches [KV_HEADS, capacity, SIZE].
+
+    A program owns VALUE_DIMS dimensions of one head's output, so there is nothing to merge. It reads the position and
+    the first old rows before its wait: the kernel before it must trigger late. The new row comes from qkv, never from
+    the cache, to which the first head of each group adds it.
+    """
+    if PDL:
+        tl.extra.cuda.gdc_launch_dependents()
+    head, part = tl.program_id(0), tl.program_id(1)
+    kv_head = head // (HEADS // KV_HEADS)
+    keys += kv_head * capacity * SIZE
+    values += kv_head * capacity * SIZE
+    dims = tl.arange(0, PADDED)[None, :]
+    value_dims = part * VALUE_DIMS + tl.arange(0, VALUE_DIMS)[None, :]
+    now = tl.load(position, eviction_policy="evict_last")
+    first = tl.maximum(now - WINDOW + 1, 0) if WINDOW else now * 0
+    rows = first + tl.arange(0, POSITIONS)
+    old_keys = _load_cache(keys, rows, now, dims, SIZE, "evict_last")
+    old_values = _load_cache(values, rows, now, value_dims, SIZE, "evict_last")
+    if PDL:
+        tl.extra.cuda.gdc_wait()
+
+    here = now + tl.zeros((1, 1), tl.int32)
+    new = qkv + here * 0
+    query = SCALE * load_head(new + head * SIZE, here, here >= 0, query_gain, cos, sin, EPS, ROTATED, SIZE, PADDED)
+    key = load_head(new + (HEADS + kv_head) * SIZE, here, here >= 0, key_gain, cos, sin, EPS, ROTATED, SIZE, PADDED)
+    value = tl.load(new + (HEADS + KV_HEADS + kv_head) * SIZE + value_dims, mask=value_dims < SIZE, other=0.0)
+    new_key, new_value = round_to(key, keys.dtype.element_ty), round_to(value, values.dtype.element_ty)
+    writes = head % (HEADS // KV_HEADS) == 0
+    tl.store(keys + now * SIZE + dims, new_key, mask=writes & (part == 0) & (dims < SIZE))
+    tl.store(values + now * SIZE + value_dims, new_value, mask=writes & (value_dims < SIZE))
+
+    softmax = (tl.sum(new_key.to(tl.float32) * query), tl.full((), 1.0, tl.float32), new_value.to(tl.float32))
+    softmax = _absorb(softmax, query, old_keys, old_values, rows < now)
+    first += POSITIONS
+    while first < now:
+        rows = first + tl.arange(0, POSITIONS)
+        old_keys = _load_cache(keys, rows, now, dims, SIZE, "")
+        old_values = _load_cache(values, rows, now, value_dims, SIZE, "")
+        softmax = _absorb(softmax, query, old_keys, old_values, rows < now)
+        first += POSITIONS
+    tl.store(out + head * SIZE + value_dims, softmax[2] / softmax[1], mask=value_dims < SIZE)
+
+
+def attend(
+    qkv: Tensor,
+    attention: Attention,
+    keys: Tensor,
+    values: Tensor,
+    out: Tensor,
+    position: Tensor,
+    tile: AttendTile,
+    *,
+    pdl: bool,
+) -> Launch:
+    arguments = {
+        "qkv": qkv,
+        "out": out,
+        "position": position,
+        **attention_arguments(attention, keys, values),
+        "POSITIONS": tile.positions,
+        "VALUE_DIMS": tile.value_dims,
+    }
+    grid = (attention.heads, triton.cdiv(attention.head_size, tile.value_dims))
+    return Launch(attend_kernel, grid, arguments, tile.warps, pdl)
+
+
+def attend_reference(qkv: Tensor, attention: Attention, keys: Tensor, values: Tensor, first: int) -> Tensor:
+    """For rows of qkv from position `first` on, which it adds to the caches."""
+    end = first + len(qkv)
+    positions = torch.arange(first, end, device=qkv.device)
+    queries, keys[:, first:end], values[:, first:end] = split_heads(qkv, positions, attention)
+    age = positions[:, None] - torch.arange(end, device=qkv.device)
+    mixed = torch.nn.functional.scaled_dot_product_attention(
+        queries,
+        keys[:, :end].float(),
+        values[:, :end].float(),
+        attn_mask=(age >= 0) & (age < (attention.window or end)),
+        scale=attention.scale,
+        enable_gqa=True,
+    )
+    return mixed.transpose(0, 1).flatten(1)

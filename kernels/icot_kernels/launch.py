@@ -1,0 +1,26 @@
+"""A kernel launch as a value, so that a step is a fixed list that can be run, captured, compiled or inspected."""
+
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True, eq=False)
+class Launch:
+    kernel: Any
+    grid: tuple[int, ...]
+    arguments: dict[str, Any]
+    warps: int
+    pdl: bool
+    stages: int = 1
+
+    def run(self) -> None:
+        self.kernel[self.grid](**self._keywords())
+
+    def compile(self) -> Any:
+        """The binary for the active target, specialised as `run` would have it. Meta tensors will do."""
+        return self.kernel.warmup(grid=self.grid, **self._keywords())
+
+    def _keywords(self) -> dict[str, Any]:
+        # Triton's default for enable_fp_fusion differs between releases.
+        options = {"num_warps": self.warps, "num_stages": self.stages, "launch_pdl": self.pdl, "enable_fp_fusion": True}
+        return {**self.arguments, "PDL": self.pdl, **options}
