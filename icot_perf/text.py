@@ -12,6 +12,7 @@ def printable(text: str) -> str:
 def suggestion(word: str, known: Iterable[str]) -> str:
     """The sentence that follows a complaint about an unknown word."""
     choices = list(known)
-    if close := difflib.get_close_matches(word.lower(), choices, n=1):
-        return f"Did you mean {close[0]!r}?"
+    lowered = {choice.lower(): choice for choice in choices}
+    if close := difflib.get_close_matches(word.lower(), lowered, n=1):
+        return f"Did you mean {lowered[close[0]]!r}?"
     return f"Choose from: {', '.join(choices)}."

@@ -85,6 +85,7 @@ class Contender(Record):
     weights_sha256: str  # of the weights and the model's config
     prompts_sha256: str
     engine_settings: dict[str, str]
+    last_marker: bool = False  # the answer follows the last marker, not the first
     interpreted: bool = False  # run by Triton's interpreter: latencies mean nothing
     notices: tuple[str, ...] = ()  # sentences that every table must carry
     setup_s: float | None = None

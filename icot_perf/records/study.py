@@ -9,6 +9,7 @@ from icot_perf.records import Record
 Dtype = Literal["float32", "bfloat16", "float16"]
 Rule = Literal["exact", "numeric"]
 Count = Annotated[int, Meta(ge=1, le=1_000_000)]
+METHOD_SETTINGS = ("latents", "lora_alpha", "pause_token")  # of a row; only some methods take them
 Label = Annotated[str, Meta(min_length=1, max_length=200)]
 
 
@@ -25,6 +26,10 @@ class Row(Record):
     max_new_tokens: Count | None = None
     rule: Rule | None = None
     timing_only: bool = False
+    latents: Annotated[int, Meta(ge=0, le=1000)] | None = None
+    lora_alpha: Annotated[float, Meta(gt=0, le=1e6)] | None = None
+    pause_token: str | int | None = None
+    series: str | None = None  # shared by the rows of one sweep, which a figure joins into a curve
 
 
 class Group(Record):

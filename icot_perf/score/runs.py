@@ -54,17 +54,18 @@ def _rows(run: Run, rule: Rule | None, marker: str | None) -> Iterator[RowScore]
                 is_baseline=contender.label == turn.baseline,
                 notes=tuple(_notes(turn, contender, len(own))),
             )
-            yield _counted(row, own) if own and not contender.timing_only and contender.failure is None else row
+            scorable = own and not contender.timing_only and contender.failure is None
+            yield _counted(row, own, contender.last_marker) if scorable else row
 
 
-def _counted(row: RowScore, samples: Iterable[Sample]) -> RowScore:
-    counts = Counter(_outcome(sample, row.rule, row.marker) for sample in samples)
+def _counted(row: RowScore, samples: Iterable[Sample], last_marker: bool) -> RowScore:
+    counts = Counter(_outcome(sample, row.rule, row.marker, last_marker) for sample in samples)
     outcomes = {name: counts[name] for name in ("correct", "capped", "unparsed", "wrong")}
     return replace(row, accuracy=counts["correct"] / row.n, **outcomes)
 
 
-def _outcome(sample: Sample, rule: Rule, marker: str) -> str:
-    verdict = judge(sample.text, sample.gold, rule=rule, marker=marker)
+def _outcome(sample: Sample, rule: Rule, marker: str, last_marker: bool) -> str:
+    verdict = judge(sample.text, sample.gold, rule=rule, marker=marker, last_marker=last_marker)
     if verdict.correct:
         return "correct"
     if sample.stop_reason in ("cap", "context"):

@@ -33,10 +33,10 @@ class Verdict(Record, frozen=True):
     correct: bool
 
 
-def judge(output: str, gold: str, *, rule: Rule, marker: str) -> Verdict:
+def judge(output: str, gold: str, *, rule: Rule, marker: str, last_marker: bool = False) -> Verdict:
     """Read one output by the rule. An empty `marker` says that the format has none: the whole output is the answer."""
     marked = marker in output
-    tail = output.partition(marker)[2] if marker and marked else output
+    tail = (output.rpartition if last_marker else output.partition)(marker)[2] if marker and marked else output
     if known_rule(rule) == "numeric":
         answer, expected = _numeric_answers(tail, gold.strip())
     else:
@@ -45,7 +45,12 @@ def judge(output: str, gold: str, *, rule: Rule, marker: str) -> Verdict:
 
 
 def score_outputs(
-    predictions: Iterable[object], golds: Iterable[object], *, rule: Rule = "exact", marker: str = MARKER
+    predictions: Iterable[object],
+    golds: Iterable[object],
+    *,
+    rule: Rule = "exact",
+    marker: str = MARKER,
+    last_marker: bool = False,
 ) -> list[Verdict]:
     """Judge each prediction against its gold. Both may be text or numbers, and a gold may hold the marker itself."""
     outputs, targets = _texts(predictions, "predictions"), _texts(golds, "golds")
@@ -55,7 +60,10 @@ def score_outputs(
         raise InputError("There are no predictions to score. Give at least one, with its gold.")
     answers = [gold_answer(target, marker, f"golds[{index}]") for index, target in enumerate(targets)]
     marker = answer_marker(outputs, marker)
-    return [judge(output, gold, rule=rule, marker=marker) for output, gold in zip(outputs, answers, strict=True)]
+    return [
+        judge(output, gold, rule=rule, marker=marker, last_marker=last_marker)
+        for output, gold in zip(outputs, answers, strict=True)
+    ]
 
 
 def answer_marker(outputs: Iterable[str], marker: str) -> str:

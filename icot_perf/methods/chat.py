@@ -1,0 +1,34 @@
+"""An instruction-tuned model, asked through its chat template. `prompt` is the user's message."""
+
+from icot_perf.methods.method import Method, chain_of
+from icot_perf.models.checkpoint import Checkpoint
+from icot_perf.records.study import Row
+from icot_perf.tasks.examples import Example
+
+
+class Chat(Method):
+    baseline = "chat-no-cot"
+    prompt = "{question}"
+    marker = ""
+    eos_count = 1
+    max_new_tokens = 512
+    rule = "numeric"
+
+    def __init__(self, row: Row, checkpoint: Checkpoint) -> None:
+        super().__init__(row, checkpoint)
+        # A turn ends with the first special token after the reply, which need not be the tokenizer's EOS.
+        ending = self.tokenizer.encode(self.tokenizer.chat("question", "reply").rpartition("reply")[2], start=False)
+        self.eos_id = next(filter(self.tokenizer.is_special, ending), self.eos_id)
+
+    def prompt_ids(self, example: Example) -> list[int]:
+        return self.tokenizer.encode(self.tokenizer.chat(self.prompt_text(example.question)), start=False)
+
+    def gold_output(self, example: Example) -> str:
+        return chain_of(example) + self.final_answer(example) + self.tokenizer.eos
+
+
+class ChatNoCot(Chat):
+    prompt = "{question}\nAnswer with the final number only."
+
+    def gold_output(self, example: Example) -> str:
+        return self.final_answer(example).lstrip() + self.tokenizer.eos

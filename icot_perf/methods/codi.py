@@ -1,0 +1,59 @@
+"""CODI (Shen et al., arXiv 2502.21074), which feeds a projection of the last hidden state back as input."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from icot_perf.methods.method import Method, Model, Prompt
+from icot_perf.models.checkpoint import Checkpoint
+from icot_perf.records.study import Row
+from icot_perf.tasks.examples import Example
+
+
+class CodiNoCot(Method):
+    baseline = "codi-no-cot"
+    prompt = "{question}"
+    marker = ""
+    eos_count = 1
+    max_new_tokens = 256
+    rule = "numeric"
+
+    def prompt_text(self, question: str) -> str:
+        return super().prompt_text(question.strip().replace("  ", " "))
+
+    def gold_output(self, example: Example) -> str:
+        return f"The answer is: {example.answer}{self.tokenizer.eos}"
+
+
+class Codi(CodiNoCot):
+    layout = "codi"
+    takes = ("latents", "lora_alpha")
+
+    def __init__(self, row: Row, checkpoint: Checkpoint) -> None:
+        super().__init__(row, checkpoint)
+        vocabulary = checkpoint.network.vocabulary
+        self._begin, self._end = vocabulary - 2, vocabulary - 1
+        self.banned_id = self._end
+
+    def prompt_ids(self, example: Example) -> list[int]:
+        return [*super().prompt_ids(example), self._begin]
+
+    def think(self, model: Model, prompt: Prompt) -> None:
+        decoder = model.decoder
+        decoder.prefill(prompt)
+        for _ in range(self.latents - 1):
+            decoder.append(_project(model.extras, decoder.last_hidden()))
+        # The last latent's output is dropped, so it shares its pass with the end token, as in Coconut.
+        last = [_project(model.extras, decoder.last_hidden())] if self.latents else []
+        decoder.append(torch.cat([*last, decoder.embed(self._end)]))
+
+
+def _project(weights: Mapping[str, Tensor], x: Tensor) -> Tensor:
+    if "prj.1.weight" in weights:
+        x = functional.gelu(functional.linear(x, weights["prj.1.weight"], weights["prj.1.bias"]))
+        x = functional.linear(x, weights["prj.3.weight"], weights["prj.3.bias"])
+    if "prj.ln.weight" in weights:
+        x = functional.layer_norm(x, x.shape[-1:], weights["prj.ln.weight"], weights["prj.ln.bias"])
+    return x

@@ -1,0 +1,73 @@
+"""Running a method's hidden passes on tensors that have no values.
+
+That counts its passes and positions, and shows before any weights load that it could be captured in a CUDA graph.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from icot_perf.errors import InputError
+from icot_perf.methods.method import Edit, Method, Model, Prompt
+from icot_perf.models.checkpoint import Checkpoint
+from icot_perf.models.network import Network
+
+
+class Footprint(NamedTuple):
+    hidden_passes: int  # beyond the prefill that every method has
+    extra_positions: int  # beyond the prompt's ids
+
+
+class _CountingDecoder:
+    def __init__(self, network: Network) -> None:
+        self._network = network
+        self.passes = 0
+        self.extra_positions: int | None = None
+
+    def prefill(self, prompt: Prompt, edit: Edit | None = None) -> None:
+        self.passes += 1
+        self.extra_positions = -prompt.dropped
+        if edit is not None:
+            for block in range(self._network.config.num_hidden_layers):
+                self._check(edit(block, self.last_hidden()))
+
+    def append(self, embeddings: Tensor) -> None:
+        if self.extra_positions is None:
+            raise ValueError("append comes before any prefill")
+        self._check(embeddings)
+        self.passes += 1
+        self.extra_positions += len(embeddings)
+
+    def embed(self, ids: Tensor | int) -> Tensor:
+        if isinstance(ids, int) and not 0 <= ids < self._network.vocabulary:
+            raise ValueError(f"the id {ids} is outside the vocabulary")
+        return torch.empty(1 if isinstance(ids, int) else ids.numel(), self._network.width, device="meta")
+
+    def last_hidden(self) -> Tensor:
+        return torch.empty(1, self._network.width, device="meta")
+
+    def logits(self) -> Tensor:
+        return torch.empty(1, self._network.vocabulary, device="meta")
+
+    def _check(self, rows: Tensor) -> None:
+        if rows.shape[1:] != (self._network.width,) or len(rows) == 0:
+            raise ValueError(f"a tensor of {list(rows.shape)} is not [rows, {self._network.width}]")
+
+
+def rehearse(method: Method, checkpoint: Checkpoint) -> Footprint:
+    decoders = tuple(_CountingDecoder(network) for network in checkpoint.networks)
+    extras = {name: torch.empty(stored.shape, device="meta") for name, stored in checkpoint.extras.items()}
+    prompt = Prompt(*(torch.empty(size, dtype=torch.int32, device="meta") for size in (16, 1)))
+    try:
+        method.think(Model(decoders, extras), prompt)
+        if (extra_positions := decoders[-1].extra_positions) is None:
+            raise ValueError("it makes no prefill")
+    except InputError:
+        raise
+    except Exception as error:  # the user's code
+        raise InputError(
+            f"think() of the method {method.row.method} failed on tensors without values: {error}. To be captured in a "
+            "CUDA graph it must do the same for every prompt, and read no value on the host (.item(), .tolist(), if)."
+        ) from error
+    return Footprint(sum(decoder.passes for decoder in decoders) - 1, extra_positions)

@@ -1,0 +1,53 @@
+"""Telling from its files how a checkpoint was saved, and opening it."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from icot_perf.errors import InputError
+from icot_perf.models import shapes
+from icot_perf.models.checkpoint import Checkpoint
+from icot_perf.models.layouts import adapter, coconut, codi, icot, icot_kd, plain
+from icot_perf.models.layouts.source import Source
+from icot_perf.models.locations import locate
+
+
+class Layout(NamedTuple):
+    matches: Callable[[Source], bool]
+    open: Callable[[Source], Checkpoint]
+    kind: str  # what a method asks for
+
+
+LAYOUTS = (  # the first that matches
+    Layout(icot_kd.matches, icot_kd.open_checkpoint, "icot-kd"),
+    Layout(adapter.matches, adapter.open_checkpoint, "plain"),
+    Layout(coconut.matches, coconut.open_checkpoint, "coconut"),
+    Layout(codi.matches, codi.open_checkpoint, "codi"),
+    Layout(icot.matches, icot.open_checkpoint, "plain"),
+    Layout(lambda source: True, plain.open_checkpoint, "plain"),
+)
+# What random weights need, beyond a plain model, to stand in for a method's checkpoint.
+_RANDOM: dict[str, Callable[[Checkpoint], Checkpoint]] = {
+    "plain": lambda checkpoint: checkpoint,
+    "icot-kd": icot_kd.with_random_parts,
+    "coconut": lambda checkpoint: checkpoint,
+    "codi": codi.with_random_parts,
+}
+
+
+def open_checkpoint(
+    model: str, *, kind: str = "plain", base: str | None = None, lora_alpha: float | None = None
+) -> Checkpoint:
+    """Open a path, a hub id or `random:SHAPE`, and refuse it unless it is of the kind that the method needs."""
+    if model.startswith(shapes.PREFIX):
+        tokenizer = None if base is None else Source(locate(base, weights=False), base).tokenizer()
+        return _RANDOM[kind](shapes.random_checkpoint(model, tokenizer))
+    source = Source(locate(model, weights=True), model, base, lora_alpha)
+    layout = next(layout for layout in LAYOUTS if layout.matches(source))
+    if layout.kind == kind:
+        return layout.open(source)
+    if layout.kind != "plain":
+        raise InputError(f"{model} is laid out as a checkpoint of {layout.kind}. Use the method {layout.kind}.")
+    likely = "icot-si, no-cot or explicit-cot"
+    if kind in ("coconut", "codi") and not icot.matches(source):
+        likely = f"{kind}-no-cot, if it is that method's baseline, or else {likely}"
+    raise InputError(f"{model} is a plain language model, without the parts that {kind} adds. Use the method {likely}.")

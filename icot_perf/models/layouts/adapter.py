@@ -1,0 +1,69 @@
+"""A PEFT folder: a LoRA adapter, merged into the base model that it names."""
+
+import re
+from typing import Any
+
+import msgspec
+
+from icot_perf.errors import InputError
+from icot_perf.models.architectures import ARCHITECTURES
+from icot_perf.models.checkpoint import Checkpoint
+from icot_perf.models.layouts.source import Source
+from icot_perf.models.locations import read_config
+from icot_perf.models.lora import merge_lora
+from icot_perf.models.network import build_network, complete_names
+from icot_perf.models.tensors import hash_files, open_tensors, read_json, take, weight_files
+
+_CONFIG = "adapter_config.json"
+# Options that the stored tensors already express, or that matter only in training. Any other must be off.
+_HARMLESS = (
+    {"peft_type", "peft_version", "task_type", "auto_mapping", "revision", "inference_mode", "lora_dropout", "bias"}
+    | {"r", "rank_pattern", "target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"}
+    | {"modules_to_save", "fan_in_fan_out", "megatron_core", "qalora_group_size", "ensure_weight_tying", "eva_config"}
+)
+_PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")  # the others alter the base model's weights
+
+
+class _Lora(msgspec.Struct):
+    lora_alpha: float
+    base_model_name_or_path: str | None = None
+    use_rslora: bool = False
+    alpha_pattern: dict[str, float] | None = None
+    init_lora_weights: bool | str = True
+
+    def scale(self, module: str, rank: int) -> float:
+        matching = (alpha for key, alpha in (self.alpha_pattern or {}).items() if re.match(rf"(.*\.)?({key})$", module))
+        return float(next(matching, self.lora_alpha) / (rank**0.5 if self.use_rslora else rank))
+
+
+def matches(source: Source) -> bool:
+    return (source.folder / _CONFIG).is_file() and weight_files(source.path)[0].name.startswith("adapter_model")
+
+
+def open_checkpoint(source: Source) -> Checkpoint:
+    path = source.folder / _CONFIG
+    _refuse_unimplemented(read_json(path), str(path))
+    lora: _Lora = read_json(path, _Lora)
+    folder = source.base_folder("base weights", lora.base_model_name_or_path, weights=True)
+    config, base_files = read_config(folder), weight_files(folder)
+    rest = dict(source.tensors)
+    changes = take(rest, "base_model.model.")
+    tensors = complete_names(config, open_tensors(base_files), str(folder)) | changes | rest
+    tensors = merge_lora(tensors, lora.scale, config.model_type, source.name)
+    if config.model_type in ARCHITECTURES and (table := tensors.get(ARCHITECTURES[config.model_type].token_table)):
+        config.vocab_size = table.shape[0]  # an adapter with added tokens brings its own, longer table
+    network = build_network(config, tensors, source.name)
+    files_sha256 = hash_files([*base_files, *weight_files(source.path), path])
+    return Checkpoint((network,), source.tokenizer(lora.base_model_name_or_path), files_sha256)
+
+
+def _refuse_unimplemented(fields: dict[str, Any], where: str) -> None:
+    for option, value in fields.items():
+        refused = {"peft_type": value != "LORA", "init_lora_weights": value not in _PLAIN_STARTS}.get(
+            option, bool(value) and option not in _HARMLESS and option not in _Lora.__struct_fields__
+        )
+        if refused:
+            raise InputError(
+                f"{where} has {option} = {value!r}, which is not implemented. "
+                "Merge the adapter with PEFT's merge_and_unload(), and give the folder that you save."
+            )

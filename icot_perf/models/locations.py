@@ -1,0 +1,75 @@
+"""From a name that the user gave to the files, config and tokenizer behind it. Remote code never runs."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+from transformers import CONFIG_MAPPING, AutoTokenizer, PreTrainedConfig
+
+from icot_perf.errors import InputError
+from icot_perf.models.tensors import WEIGHT_FILES, read_json
+from icot_perf.models.tokenizer import Tokenizer
+
+_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_SMALL_FILES = ["*config.json", "tokenizer*", "vocab.*", "merges.txt", "*tokens*.json", "chat_template.jinja"]
+_TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "tokenizer.model")
+
+
+def locate(name: str, *, weights: bool, remedy: str = "Check the path or the id.") -> Path:
+    """A local path as it is; a hub id downloaded, with one form of its weights if they are wanted."""
+    path = Path(name).expanduser()
+    if name and path.exists():
+        return path
+    if not _HUB_ID.fullmatch(name) or ("/" in name and path.parent.is_dir()):
+        raise InputError(f"{name or 'An empty model name'} does not exist. {remedy}")
+    try:
+        folder = Path(huggingface_hub.snapshot_download(name, allow_patterns=_SMALL_FILES))
+        for file in WEIGHT_FILES if weights else ():
+            shards = [file.replace(".", "-*.", 1).removesuffix(".index.json")] if file.endswith(".json") else []
+            folder = Path(huggingface_hub.snapshot_download(name, allow_patterns=[file, *shards]))
+            if (folder / file).exists():
+                break
+    except Exception as error:  # the hub's and its HTTP client's errors share no base
+        found = f"{name} is neither a local path nor a model that the hub gave ({type(error).__name__})"
+        raise InputError(f"{found}. {remedy}") from error
+    return folder
+
+
+def build_config(fields: dict[str, Any], where: object) -> PreTrainedConfig:
+    kind = fields.get("model_type")
+    if not isinstance(kind, str) or kind not in CONFIG_MAPPING:
+        raise InputError(
+            f"{where} has the model_type {kind!r}, which transformers does not know, and remote code is never run. "
+            "Upgrade transformers, or check that this is a transformers config."
+        )
+    if fields.get("quantization_config"):
+        raise InputError(f"{where} has a quantization_config, which no engine implements. Give unquantised weights.")
+    try:
+        config: PreTrainedConfig = CONFIG_MAPPING[kind].from_dict(dict(fields))
+    except Exception as error:  # each config class validates in its own way
+        raise InputError(f"{where} is not a valid {kind} config: {' '.join(str(error).split())}") from error
+    return config
+
+
+def read_config(folder: Path) -> PreTrainedConfig:
+    path = folder / "config.json"
+    if not path.is_file():
+        raise InputError(f"{folder} has no config.json. Give --base the model that the checkpoint was trained from.")
+    return build_config(read_json(path), path)
+
+
+def has_tokenizer(folder: Path) -> bool:
+    return any((folder / name).is_file() for name in _TOKENIZER_FILES)
+
+
+def read_tokenizer(folder: Path) -> Tokenizer:
+    if not has_tokenizer(folder):  # transformers would build an empty one
+        raise InputError(f"{folder} has no tokenizer. Give --base the model that the checkpoint was trained from.")
+    try:
+        backend = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:  # tokenizers raises bare Exceptions
+        raise InputError(f"The tokenizer in {folder} cannot be loaded: {' '.join(str(error).split())[:300]}") from error
+    if backend.eos_token_id is None:
+        raise InputError(f"The tokenizer in {folder} has no EOS token. Set eos_token in its tokenizer_config.json.")
+    return Tokenizer(backend)

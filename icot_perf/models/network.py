@@ -1,0 +1,139 @@
+"""One transformer: its config, and its tensors under the names that transformers gives them."""
+
+import copy
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM, PreTrainedConfig
+from transformers.initialization import no_init_weights
+
+from icot_perf.errors import InputError
+from icot_perf.models.architectures import ARCHITECTURES
+from icot_perf.models.tensors import Tensors, account, main_dtype, refuse_faults
+
+MAX_CONTEXT = 32_768
+HEAD = "lm_head.weight"
+_BUFFERS = re.compile(r".*\.(attn\.bias|attn\.masked_bias|rotary_emb\.inv_freq)")  # old files hold them; not weights
+
+
+@dataclass(frozen=True, eq=False)
+class Network:
+    name: str
+    config: PreTrainedConfig
+    tensors: Tensors
+
+    @property
+    def context(self) -> int:
+        """The most positions that a prompt and its output may take together."""
+        config = self.config.get_text_config()
+        rope = getattr(config, "rope_parameters", None) or {}
+        if rope.get("rope_type") == "longrope":  # beyond this, the cached keys would need other frequencies
+            return min(MAX_CONTEXT, int(rope["original_max_position_embeddings"]))
+        return min(MAX_CONTEXT, int(getattr(config, "max_position_embeddings", None) or MAX_CONTEXT))
+
+    @property
+    def vocabulary(self) -> int:
+        return int(self.config.get_text_config().vocab_size)
+
+    @property
+    def width(self) -> int:
+        return int(self.config.get_text_config().hidden_size)
+
+    @property
+    def cache_width(self) -> int:
+        """About how many values the keys of one position take, over all layers."""
+        config = self.config.get_text_config()
+        heads = getattr(config, "num_attention_heads", 1)
+        head_size = getattr(config, "head_dim", None) or self.width // heads
+        return int(config.num_hidden_layers * (getattr(config, "num_key_value_heads", None) or heads) * head_size)
+
+
+def empty_module(config: PreTrainedConfig, dtype: torch.dtype, device: torch.device | str) -> Any:
+    """The transformers model, with its buffers computed and its weights unset."""
+    with no_init_weights(), torch.device(device):
+        module = AutoModelForCausalLM.from_config(copy.deepcopy(config), dtype=dtype, trust_remote_code=False)
+    module.tie_weights()
+    return module.eval().requires_grad_(False)
+
+
+def complete_names(config: PreTrainedConfig, tensors: Tensors, where: str) -> Tensors:
+    """Drop the buffers, add the prefix that a headless model's file lacks, and fill in one of two tied tensors."""
+    if config.model_type not in ARCHITECTURES:
+        return dict(tensors)
+    module = _skeleton(config, where)
+    prefix = module.base_model_prefix + "."
+    tensors = {name: stored for name, stored in tensors.items() if not _BUFFERS.fullmatch(name)}
+    if not any(name.startswith(prefix) for name in tensors):
+        tensors = {name if name == HEAD else prefix + name: stored for name, stored in tensors.items()}
+    pair = [ARCHITECTURES[config.model_type].token_table, HEAD]
+    if config.tie_word_embeddings and (present := [tensors[name] for name in pair if name in tensors]):
+        tensors = dict.fromkeys(pair, present[0]) | tensors
+    return tensors
+
+
+def build_network(config: PreTrainedConfig, tensors: Tensors, where: str) -> Network:
+    """Account for every tensor."""
+    if config.model_type not in ARCHITECTURES:
+        network = Network(where, config, tensors)
+        found = {name: stored.shape for name, stored in tensors.items()}
+        expected = expected_shapes(config, where)
+        if getattr(config, "tie_word_embeddings", False) and HEAD not in found:
+            expected.pop(HEAD, None)
+        if found != expected:  # only loading shows whether transformers can convert the difference
+            _load_by_transformers(network, main_dtype(tensors))
+        return network
+    tensors = complete_names(config, tensors, where)
+    account(tensors, expected_shapes(config, where), where)
+    table, head = tensors[ARCHITECTURES[config.model_type].token_table], tensors[HEAD]
+    config = copy.deepcopy(config)
+    # A head that was saved apart from the embeddings and differs from them was trained apart, whatever the config says.
+    config.tie_word_embeddings = config.tie_word_embeddings and (
+        table is head or torch.equal(table.read(), head.read())
+    )
+    if config.tie_word_embeddings:
+        del tensors[HEAD]
+    return Network(where, config, tensors)
+
+
+def expected_shapes(config: PreTrainedConfig, where: str) -> dict[str, tuple[int, ...]]:
+    return {name: tuple(tensor.shape) for name, tensor in _skeleton(config, where).state_dict().items()}
+
+
+def _skeleton(config: PreTrainedConfig, where: str) -> Any:
+    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise InputError(f"{where} is a {config.model_type} model, not a causal language model. Give one that is.")
+    try:
+        return empty_module(config, torch.float32, "meta")
+    except (ArithmeticError, KeyError, RuntimeError, TypeError, ValueError) as error:
+        raise InputError(f"The config of {where} describes no model: {error!r}. Correct its config.json.") from error
+
+
+def load_module(network: Network, dtype: torch.dtype, device: torch.device) -> Any:
+    """The transformers model with the network's weights."""
+    if network.config.model_type not in ARCHITECTURES:
+        return _load_by_transformers(network, dtype).to(device)
+    module = empty_module(network.config, dtype, device)
+    for name, parameter in module.named_parameters():
+        parameter.copy_(network.tensors[name].read())
+    return module
+
+
+def _load_by_transformers(network: Network, dtype: torch.dtype) -> Any:
+    """For some architectures it renames and merges the stored tensors."""
+    module, found = MODEL_FOR_CAUSAL_LM_MAPPING[type(network.config)].from_pretrained(
+        None,
+        config=copy.deepcopy(network.config),
+        state_dict={name: stored.read().to(dtype, copy=True) for name, stored in network.tensors.items()},
+        dtype=dtype,
+        output_loading_info=True,
+        ignore_mismatched_sizes=True,  # so that they are reported with the rest
+    )
+    faults = {
+        "missing": sorted(found["missing_keys"]),
+        "unknown": sorted(found["unexpected_keys"]),
+        "misshapen": sorted(name for name, *_ in found["mismatched_keys"]),
+    }
+    refuse_faults(faults, network.name)
+    return module.eval().requires_grad_(False)

@@ -1,0 +1,67 @@
+"""Random weights of named shapes, for timing without a download."""
+
+import math
+import zlib
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from icot_perf.errors import InputError
+from icot_perf.models.checkpoint import Checkpoint
+from icot_perf.models.locations import build_config
+from icot_perf.models.network import HEAD, build_network, expected_shapes
+from icot_perf.models.tensors import Stored, Tensors
+from icot_perf.models.tokenizer import SyntheticTokenizer, Tokenizer
+from icot_perf.text import suggestion
+
+PREFIX = "random:"
+
+
+def _llama(kind: str, layers: int, width: int, mlp: int, kv_heads: int, vocabulary: int, **rest: Any) -> dict[str, Any]:
+    sizes = {"num_hidden_layers": layers, "hidden_size": width, "intermediate_size": mlp, "vocab_size": vocabulary}
+    return {"model_type": kind, "num_attention_heads": 32, "num_key_value_heads": kv_heads, **sizes, **rest}
+
+
+SHAPES: dict[str, dict[str, Any]] = {
+    "tiny": {"model_type": "gpt2", "n_layer": 2, "n_embd": 64, "n_head": 2, "vocab_size": 512},
+    "gpt2": {"model_type": "gpt2"},
+    "gpt2-medium": {"model_type": "gpt2", "n_layer": 24, "n_embd": 1024, "n_head": 16},
+    "gpt2-large": {"model_type": "gpt2", "n_layer": 36, "n_embd": 1280, "n_head": 20},
+    "gpt2-xl": {"model_type": "gpt2", "n_layer": 48, "n_embd": 1600, "n_head": 25},
+    "llama-3.2-1b": _llama("llama", 16, 2048, 8192, 8, 128256, tie_word_embeddings=True, max_position_embeddings=8192),
+    "phi-3-mini": _llama("phi3", 32, 3072, 8192, 32, 32064, sliding_window=2047),
+    "mistral-7b": _llama("mistral", 32, 4096, 14336, 8, 32000, sliding_window=4096),
+}
+_POOL_SIZE = 4_194_301  # a prime, so that no two rows of a matrix start at the same place in the pool
+
+
+def random_checkpoint(name: str, tokenizer: Tokenizer | None) -> Checkpoint:
+    shape = name.removeprefix(PREFIX).lower()
+    if shape not in SHAPES:
+        raise InputError(f"{name} is not a known shape. {suggestion(shape, SHAPES)}")
+    config = build_config(SHAPES[shape], name)
+    shapes = expected_shapes(config, name)
+    if config.tie_word_embeddings:
+        del shapes[HEAD]
+    network = build_network(config, random_tensors(shapes), name)
+    return Checkpoint((network,), tokenizer or SyntheticTokenizer(network.vocabulary), "random", random=True)
+
+
+def random_tensors(shapes: dict[str, tuple[int, ...]]) -> Tensors:
+    return {name: Stored(shape, torch.float32, partial(_draw, name, shape)) for name, shape in shapes.items()}
+
+
+def _draw(name: str, shape: tuple[int, ...]) -> Tensor:
+    """Repeats one pool of noise: drawing seven billion numbers afresh would take minutes."""
+    count = math.prod(shape)
+    values = _pool().roll(zlib.crc32(name.encode()) % _POOL_SIZE)[:count]
+    values = values.repeat(-(-count // len(values)))[:count].view(shape)
+    is_gain = len(shape) == 1 and name.endswith("weight")
+    return values + 1 if is_gain else values
+
+
+@cache
+def _pool() -> Tensor:
+    return 0.02 * torch.randn(_POOL_SIZE, generator=torch.Generator().manual_seed(0))

@@ -1,0 +1,173 @@
+"""Tensors on disk, known by shape and dtype and read one at a time."""
+
+import hashlib
+import math
+import pickle
+import zipfile
+from collections import Counter
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import msgspec
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from icot_perf.errors import InputError
+
+# In order of preference. A folder's weights are the first of these that it holds.
+WEIGHT_FILES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "state_dict.bin",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+    "adapter_model.safetensors",
+    "adapter_model.bin",
+)
+_REMAP_BYTES = 2**25
+
+
+class Stored(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    read: Callable[[], Tensor]  # may be a view of the file: copy it, do not keep it
+
+
+Tensors = dict[str, Stored]
+
+
+class _Index(msgspec.Struct):
+    weight_map: dict[str, str]
+
+
+def read_json(path: Path, kind: Any = dict[str, Any]) -> Any:
+    try:
+        return msgspec.json.decode(path.read_text(encoding="utf-8-sig"), type=kind)
+    except (OSError, UnicodeDecodeError, msgspec.DecodeError) as error:
+        raise InputError(f"{path} cannot be read: {error}. Copy the checkpoint again.") from error
+
+
+def weight_files(path: Path) -> list[Path]:
+    """The file itself, or a folder's weight file or shards."""
+    if path.is_file():
+        return [path]
+    for name in WEIGHT_FILES:
+        if (path / name).is_file():
+            if not name.endswith(".json"):
+                return [path / name]
+            return [path / shard for shard in sorted(set(read_json(path / name, _Index).weight_map.values()))]
+    inside = ", ".join(sorted(child.name for child in path.iterdir())[:6]) or "nothing"
+    raise InputError(
+        f"{path} is not a checkpoint: it holds {inside}, and none of {', '.join(WEIGHT_FILES[::2])}. "
+        "Give the folder with the weights, or the weight file itself."
+    )
+
+
+def open_tensors(files: list[Path]) -> Tensors:
+    tensors: Tensors = {}
+    for path in files:
+        found = _MappedFile(path).tensors()
+        if repeated := found.keys() & tensors.keys():
+            raise InputError(f"{path} repeats {min(repeated)} from another shard. Save the checkpoint again.")
+        tensors |= found
+    for wrapper in ("module.", "_orig_mod.", "module."):  # what DistributedDataParallel and torch.compile add
+        if all(name.startswith(wrapper) for name in tensors):
+            tensors = take(tensors, wrapper)
+    return tensors
+
+
+def take(tensors: Tensors, prefix: str) -> Tensors:
+    """Remove the tensors under a prefix, and give them without it."""
+    return {name.removeprefix(prefix): tensors.pop(name) for name in list(tensors) if name.startswith(prefix)}
+
+
+def hash_files(files: list[Path]) -> str:
+    digest = hashlib.sha256()
+    for path in files:
+        with path.open("rb") as file:
+            digest.update(hashlib.file_digest(file, "sha256").digest())
+    return digest.hexdigest()
+
+
+def main_dtype(tensors: Tensors) -> torch.dtype:
+    """The dtype of most of the values."""
+    counts: Counter[torch.dtype] = Counter()
+    for stored in tensors.values():
+        counts[stored.dtype] += math.prod(stored.shape)
+    return counts.most_common(1)[0][0]
+
+
+def account(tensors: Tensors, expected: Mapping[str, tuple[int, ...]], where: str) -> None:
+    """Refuse a missing, unknown or misshapen tensor by name."""
+    shared = [name for name in expected if name in tensors]
+    faults = {
+        "missing": [name for name in expected if name not in tensors],
+        "unknown": [name for name in tensors if name not in expected],
+        "misshapen": [
+            f"{name} is {list(tensors[name].shape)}, not {list(expected[name])}"
+            for name in shared
+            if tensors[name].shape != expected[name]
+        ],
+        "not floating-point": [name for name in shared if not tensors[name].dtype.is_floating_point],
+    }
+    refuse_faults(faults, where)
+
+
+def refuse_faults(faults: Mapping[str, list[str]], where: str) -> None:
+    found = [
+        f"{kind}: {', '.join(names[:4])}" + (f" and {len(names) - 4} more" if len(names) > 4 else "")
+        for kind, names in faults.items()
+        if names
+    ]
+    if found:
+        raise InputError(
+            f"The tensors of {where} do not match its config ({'; '.join(found)}). "
+            "Check that the config, or --base, is the one that the model was trained from."
+        )
+
+
+class _MappedFile:
+    """Maps the file afresh every few tensors, so that the pages already copied out leave this process's memory."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._mappable = path.suffix == ".safetensors" or zipfile.is_zipfile(path)  # pickles before torch 1.6 are not
+        self._mapped = self._map()
+        self._bytes_read = 0
+
+    def tensors(self) -> Tensors:
+        return {
+            name: Stored(tuple(tensor.shape), tensor.dtype, partial(self._read, name))
+            for name, tensor in self._mapped.items()
+        }
+
+    def _read(self, name: str) -> Tensor:
+        tensor = self._mapped[name]
+        self._bytes_read += tensor.nbytes
+        if self._mappable and self._bytes_read > _REMAP_BYTES:
+            self._mapped, self._bytes_read = self._map(), 0
+        return tensor
+
+    def _map(self) -> dict[str, Tensor]:
+        path = self._path
+        remedy = "Give a safetensors file, or a state dict saved with torch.save(model.state_dict(), ...)."
+        try:
+            if path.suffix == ".safetensors":
+                content = safetensors.torch.load_file(path)
+            else:
+                content = torch.load(path, map_location="cpu", weights_only=True, mmap=self._mappable)
+        except pickle.UnpicklingError as error:
+            found = "it is no pickle of tensors alone, and code in a pickle is never run"
+            raise InputError(f"{path} is not a checkpoint: {found}. {remedy}") from error
+        except Exception as error:  # a damaged pickle can raise nearly anything
+            found = str(error).split("\n")[0][:200] or "it ends too soon"
+            raise InputError(f"{path} is not a checkpoint, or is damaged: {found}. {remedy}") from error
+        if not isinstance(content, dict) or not content:
+            raise InputError(f"{path} is not a checkpoint: it holds no named tensors. {remedy}")
+        for name, value in content.items():
+            if not isinstance(name, str) or not isinstance(value, Tensor):
+                raise InputError(f"{path} is not a state dict: its entry {name!r} is not a named tensor. {remedy}")
+        return content

@@ -1,0 +1,87 @@
+"""The little that methods need of a tokenizer."""
+
+import itertools
+import re
+import zlib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from icot_perf.errors import InputError
+
+
+class Tokenizer:
+    """A transformers tokenizer."""
+
+    synthetic = False
+
+    def __init__(self, backend: Any) -> None:
+        self._backend = backend
+        self.eos: str = backend.eos_token
+        self.eos_id: int = backend.eos_token_id
+        self.size = len(backend)
+        self._appends_eos = self._ids("0", True)[-1:] == [self.eos_id] != self._ids("0", False)[-1:]
+
+    def encode(self, text: str, *, start: bool = True) -> list[int]:
+        """With `start`, the text opens a sequence and gets the tokenizer's BOS, if it adds one."""
+        ids = self._ids(text, start)
+        return ids[:-1] if start and self._appends_eos else ids
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """Without special tokens, and without the ids that a method added past the vocabulary."""
+        known = [token for token in ids if token < self.size]
+        return str(self._backend.decode(known, skip_special_tokens=True, clean_up_tokenization_spaces=False))
+
+    def spell(self, ids: Sequence[int]) -> str:
+        """With special tokens, and with <id> for those that a method added."""
+        runs = itertools.groupby(ids, key=lambda token: token < self.size)
+        return "".join(
+            self._backend.decode(list(run), clean_up_tokenization_spaces=False)
+            if known
+            else "".join(f"<{token}>" for token in run)
+            for known, run in runs
+        )
+
+    def save(self, folder: Path) -> None:
+        self._backend.save_pretrained(folder)
+
+    def chat(self, *turns: str) -> str:
+        """The chat template around alternating user and assistant turns, open for the assistant if it is next."""
+        if not self._backend.chat_template:
+            raise InputError("The tokenizer has no chat template. Use an instruction-tuned model, or another --method.")
+        messages = [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(turns)]
+        is_open = len(turns) % 2 == 1
+        return str(self._backend.apply_chat_template(messages, tokenize=False, add_generation_prompt=is_open))
+
+    def is_special(self, token: int) -> bool:
+        added = self._backend.added_tokens_decoder.get(token)
+        return added is not None and bool(added.special)
+
+    def _ids(self, text: str, special: bool) -> list[int]:
+        return list(self._backend(text, add_special_tokens=special, verbose=False)["input_ids"])
+
+
+class SyntheticTokenizer(Tokenizer):
+    """Stands in for random weights: an arbitrary id for each word, number or sign.
+
+    On multiplication that is exactly as many tokens as GPT-2's tokenizer makes. On prose it is an approximation.
+    """
+
+    synthetic = True
+    _PIECES = re.compile(r"<\|endoftext\|>| #(?=###)|###| ?[^\W\d]+| ?\d{1,3}| ?(?:(?!<\|)[^\w\s])+|.", re.DOTALL)
+
+    def __init__(self, size: int) -> None:
+        self.eos, self.eos_id, self.size = "<|endoftext|>", size - 1, size
+
+    def encode(self, text: str, *, start: bool = True) -> list[int]:
+        pieces = self._PIECES.findall(text)
+        return [self.eos_id if piece == self.eos else zlib.crc32(piece.encode()) % self.eos_id for piece in pieces]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return ""
+
+    def chat(self, *turns: str) -> str:
+        raise InputError("Random weights have no chat template. Give --base a model that has one.")
+
+    def is_special(self, token: int) -> bool:
+        return token == self.eos_id
