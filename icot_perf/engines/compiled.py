@@ -1,0 +1,119 @@
+"""Our own forward pass over a static KV cache under torch.compile, replayed as CUDA graphs on a GPU."""
+
+import os
+import shutil
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from icot_kernels.operands import normalize
+from icot_kernels.protocol import EMPTY, POSITION, STATE_SIZE
+from icot_perf.engines import forward
+from icot_perf.engines.graphs import Capturer, GraphRunner, round_up
+from icot_perf.engines.packed import PackedEngine
+from icot_perf.engines.runner import Job, Runner
+from icot_perf.methods.method import Edit, Prompt
+from icot_perf.models.network import Network
+from icot_perf.models.weights import Weights
+
+_VARIANTS = 256  # shapes × dtypes that one process may compile; torch's own limit is 8
+
+_run_block = torch.compile(forward.run_block, fullgraph=True, dynamic=False)
+_pick = torch.compile(forward.pick, fullgraph=True, dynamic=False)
+
+
+class CompiledEngine(PackedEngine):
+    def obstacle(self, networks: Sequence[Network], dtype: torch.dtype) -> str | None:
+        if reason := super().obstacle(networks, dtype):
+            return reason
+        if self.device.type == "cuda":
+            return self.triton_obstacle()
+        compiler = os.environ.get("CXX", {"darwin": "clang++", "win32": "cl"}.get(sys.platform, "g++"))
+        if shutil.which(compiler) is None:
+            return f"torch.compile needs a C++ compiler, and there is no {compiler} (install one, or set CXX)"
+        return None
+
+    def settings(self) -> dict[str, str]:
+        return {"cuda_graphs": str(self.device.type == "cuda")}
+
+    def runner(self, loaded: Sequence[Any], extras: Mapping[str, Tensor], job: Job) -> Runner:
+        decoders = [CompiledDecoder(weights, job) for weights in loaded]
+        with torch._dynamo.config.patch(recompile_limit=_VARIANTS, accumulated_recompile_limit=_VARIANTS):
+            return GraphRunner(decoders, extras, job, Capturer(self.device))
+
+
+class CompiledDecoder:
+    def __init__(self, weights: Weights, job: Job) -> None:
+        self._weights = weights
+        self._banned_id = job.banned_id
+        device = weights.token_table.device
+        # One more than any span, or the compiler would treat a full cache as a case of its own.
+        capacity = self.span(self.padded(max(job.prompt_lengths)) + job.positions) + 1
+        self._cache = weights.new_cache(capacity)
+        self._counting = torch.arange(capacity, dtype=torch.int32, device=device)
+        self._state = torch.zeros(STATE_SIZE, dtype=torch.int32, device=device)
+        self._position = self._state[POSITION : POSITION + 1]
+        self._posted = torch.full((job.max_new_tokens + 1,), EMPTY, dtype=torch.int32, device=device)
+        self._x = torch.zeros(1, weights.token_table.shape[1], device=device)
+        self.picked_logits = torch.zeros(weights.head.outputs, device=device)
+        self._reach = 0  # an upper bound on the filled positions that holds for every prompt of the bucket
+        torch._dynamo.maybe_mark_dynamic(self._posted, 0)
+        for cache in (cache for pair in self._cache for cache in pair):
+            torch._dynamo.maybe_mark_dynamic(cache, 1)
+
+    def padded(self, length: int) -> int:
+        return round_up(length, max(4, (1 << length.bit_length()) // 16))
+
+    def span(self, positions: int) -> int:
+        return round_up(positions, max(32, (1 << positions.bit_length()) // 4))
+
+    def prefill(self, prompt: Prompt, edit: Edit | None = None) -> None:
+        self._posted.fill_(EMPTY)
+        self._state.zero_()
+        self._position.copy_(prompt.length - 1)
+        self._reach = len(prompt.ids)
+        # Padding repeats the last position, token and all, so it needs no table rows or cache rows of its own.
+        positions = torch.minimum(self._counting[: self._reach], self._position)
+        self._pass(self.embed(prompt.ids[positions]), positions, edit)
+
+    def append(self, embeddings: Tensor) -> None:
+        positions = self._position + 1 + self._counting[: len(embeddings)]
+        self._position += len(embeddings)
+        self._reach += len(embeddings)
+        self._pass(embeddings, positions)
+
+    def embed(self, ids: Tensor | int) -> Tensor:
+        return self._weights.embed(ids)
+
+    def last_hidden(self) -> Tensor:
+        return normalize(self._x, self._weights.head.norm).to(self._weights.token_table.dtype)
+
+    def logits(self) -> Tensor:
+        return torch.nn.functional.linear(self.last_hidden(), self._weights.head.weight).float()
+
+    def pick(self, limits: Tensor, outbox: Tensor) -> None:
+        head = self._weights.head
+        token = _pick(self._x, head, self._banned_id, self._state, limits, self._posted, self.picked_logits)
+        self._x.copy_(self.embed(token))
+        outbox.copy_(self._posted[: len(outbox)], non_blocking=True)
+
+    def step(self, span: int, limits: Tensor, outbox: Tensor) -> None:
+        self._reach = span
+        self._pass(self._x, self._position.clone())
+        self.pick(limits, outbox)
+
+    def _pass(self, embeddings: Tensor, positions: Tensor, edit: Edit | None = None) -> None:
+        weights = self._weights
+        visible = self._counting[: self._reach].clone()
+        x = forward.place(embeddings, weights.position_table, positions)
+        for index, (block, (keys, values)) in enumerate(zip(weights.blocks, self._cache, strict=True)):
+            if edit is not None:
+                edited = edit(index, x[-1:].to(keys.dtype)).float()
+                x = torch.where((positions == self._position)[:, None], edited, x)
+            for sized in (visible, x, positions) if len(x) > 1 else (visible,):
+                torch._dynamo.maybe_mark_dynamic(sized, 0)
+            x = _run_block(x, block, keys, values, positions, visible)
+        self._x.copy_(x[-1:])

@@ -1,0 +1,71 @@
+"""Our own forward pass in plain torch, cut into the pieces that `compiled` compiles.
+
+One block is compiled, not the stack, so the time to compile does not grow with depth and rows of one shape share it.
+The residual stream is float32.
+"""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from icot_kernels import protocol
+from icot_kernels.operands import Attention, Linear, finish, normalize, split_heads
+from icot_perf.models.weights import Block
+
+
+def run_block(x: Tensor, block: Block, keys: Tensor, values: Tensor, positions: Tensor, visible: Tensor) -> Tensor:
+    """x is [rows, width] at `positions`. `visible` counts from 0 over as much of the cache as they may need."""
+    mixed = _attend(project(x, block.qkv), block.attention, keys, values, positions, visible)
+    x = x + project(mixed, block.output)
+    return x + project(project(x, block.up), block.down)
+
+
+def project(x: Tensor, linear: Linear) -> Tensor:
+    x = normalize(x, linear.norm)
+    if x.shape[0] == 1:  # as a sum of products, Inductor fuses it with its neighbours and reads the weights once
+        return finish((x * linear.weight.float()).sum(dim=-1)[None], linear)
+    return finish(functional.linear(x.to(linear.weight.dtype), linear.weight).float(), linear)
+
+
+def _attend(
+    qkv: Tensor, attention: Attention, keys: Tensor, values: Tensor, positions: Tensor, visible: Tensor
+) -> Tensor:
+    queries, new_keys, new_values = split_heads(qkv, positions, attention)
+    keys[:, positions] = new_keys.to(keys.dtype)
+    values[:, positions] = new_values.to(values.dtype)
+    age = positions[:, None] - visible
+    hidden = (age < 0) | (age >= attention.window) if attention.window else age < 0
+    # As [kv head, query of its group, row, ...], so that grouped keys are not copied.
+    queries = queries.unflatten(0, (attention.kv_heads, -1)) * attention.scale
+    seen_keys, seen_values = (cache[:, None, : visible.shape[0]].float() for cache in (keys, values))
+    if qkv.shape[0] == 1:
+        weights = (queries * seen_keys).sum(dim=-1).masked_fill(hidden, -torch.inf).softmax(dim=-1)
+        return (weights[..., None] * seen_values).sum(dim=-2).reshape(1, -1)
+    weights = (queries @ seen_keys.mT).masked_fill(hidden, -torch.inf).softmax(dim=-1)
+    return (weights @ seen_values).permute(2, 0, 1, 3).flatten(1)
+
+
+def pick(
+    x: Tensor, head: Linear, banned_id: int | None, state: Tensor, limits: Tensor, outbox: Tensor, logits: Tensor
+) -> Tensor:
+    """What the `advance` kernel does, after the head. Gives the token."""
+    scores = project(x, head)[0]
+    logits.copy_(scores)
+    if banned_id is not None:
+        scores = scores.masked_fill(torch.arange(len(scores), device=x.device) == banned_id, -torch.inf)
+    token, is_nan = scores.argmax().int(), scores.isnan().any()
+    position, generated, eos_seen, done = state.unbind()
+    is_eos = token == limits[protocol.EOS_ID]
+    eos_seen = eos_seen + is_eos
+    at_cap = generated + 1 >= limits[protocol.MAX_NEW_TOKENS]
+    last = is_nan | at_cap | (is_eos & (eos_seen == limits[protocol.EOS_COUNT]))
+    word = torch.where(is_nan, protocol.NOT_A_NUMBER, 2 * token + last)
+    slots = torch.arange(outbox.shape[0], device=x.device)
+    outbox.copy_(torch.where((slots == generated) & (done == 0), word, outbox))
+    state.copy_(torch.where(done == 0, torch.stack([position + ~last, generated + 1, eos_seen, last.int()]), state))
+    return token.clamp(0, len(scores) - 1)[None]
+
+
+def place(embeddings: Tensor, position_table: Tensor | None, positions: Tensor) -> Tensor:
+    """The residual stream before the first block."""
+    return embeddings.float() if position_table is None else embeddings.float() + position_table[positions].float()

@@ -1,0 +1,147 @@
+"""The host's side of both fast engines: captured phases, replayed until the device says that it has stopped."""
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from icot_kernels.protocol import EMPTY, LIMITS_SIZE, NOT_A_NUMBER
+from icot_perf.engines.runner import Job, Request, Runner, not_a_number
+from icot_perf.errors import RunError
+from icot_perf.methods.method import Decoder, Model, Prompt
+
+Replay = Callable[[], None]
+TOKEN_TIMEOUT_S = 60.0
+_IDS_START = LIMITS_SIZE + 1  # a request is the limits, the prompt's length, and its ids
+
+
+class DeviceDecoder(Decoder, Protocol):
+    """A decoder whose token, position and stop state stay on the device, as `icot_kernels.protocol` lays them out."""
+
+    picked_logits: Tensor
+
+    def padded(self, length: int) -> int:
+        """The bucket of a prompt's length."""
+
+    def span(self, positions: int) -> int:
+        """The bucket of the cached positions that a step looks at."""
+
+    def pick(self, limits: Tensor, outbox: Tensor) -> None:
+        """Pick a token from the last position, post it, and unless it is the last, make it the next input."""
+
+    def step(self, span: int, limits: Tensor, outbox: Tensor) -> None:
+        """A pass over the next input, then `pick`."""
+
+
+class Capturer:
+    """Turns a phase into its replay. On a CPU that is the phase itself."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.asynchronous = device.type == "cuda"
+        # One pool will do: whatever outlives a phase is in a buffer that was allocated before it.
+        self._pool = torch.cuda.graph_pool_handle() if self.asynchronous else None
+
+    def capture(self, phase: Replay) -> Replay:
+        phase()  # compiles
+        if not self.asynchronous:
+            return phase
+        graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream(self.device)
+        self.synchronize()
+        with torch.cuda.stream(stream):
+            phase()  # cuBLAS allocates its workspace on a stream's first use
+        self.synchronize()
+        with torch.cuda.graph(graph, pool=self._pool, stream=stream):
+            phase()
+        return graph.replay
+
+    def synchronize(self) -> None:
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)
+
+
+class GraphRunner(Runner):
+    @torch.no_grad()
+    def __init__(
+        self, decoders: Sequence[DeviceDecoder], extras: Mapping[str, Tensor], job: Job, capturer: Capturer
+    ) -> None:
+        super().__init__()
+        self._model, self._decoder = Model(tuple(decoders), extras), decoders[-1]
+        self._job = job
+        self._capturer = capturer
+        longest_of = {self._decoder.padded(length): length for length in sorted(job.prompt_lengths)}
+        pinned = capturer.device.type == "cuda"
+        self._host_request = torch.zeros(_IDS_START + max(longest_of), dtype=torch.int32, pin_memory=pinned)
+        self._request = torch.zeros_like(self._host_request, device=capturer.device)
+        self._outbox = torch.zeros(job.max_new_tokens, dtype=torch.int32, pin_memory=pinned)
+        self._request_words, self._outbox_words = self._host_request.numpy(), self._outbox.numpy()
+
+        openings = {}
+        for padded, length in reversed(longest_of.items()):
+            capturer.synchronize()
+            self._post(Request((0,) * length, max_new_tokens=1, eos_id=0, eos_count=0))
+            openings[padded] = capturer.capture(partial(self._open, padded))
+        self._openings = {length: openings[self._decoder.padded(length)] for length in job.prompt_lengths}
+        # The shortest prompt has just run and stopped, so its position lies within every span and stays there.
+        reaches = range(min(job.prompt_lengths) + job.extra_positions + 1, job.positions + 1)
+        step = partial(self._decoder.step, limits=self._request[:LIMITS_SIZE], outbox=self._outbox)
+        steps = {span: capturer.capture(partial(step, span)) for span in sorted(set(map(self._decoder.span, reaches)))}
+        self._steps = {reach: steps[self._decoder.span(reach)] for reach in reaches}
+        self._settled = False
+        self.settle()
+
+    @torch.no_grad()
+    def generate(self, request: Request) -> list[int]:
+        if not self._settled:
+            self.settle()
+        self._settled = False
+        self._post(request)
+        with self.observer("opening"):
+            self._openings[len(request.prompt_ids)]()
+        filled = len(request.prompt_ids) + self._job.extra_positions
+        tokens: list[int] = []
+        started, lead = 1, 1 + self._capturer.asynchronous  # a step ahead, so that the device never waits for us
+        while True:
+            while started < min(len(tokens) + lead, request.max_new_tokens):
+                with self.observer("step"):
+                    self._steps[filled + started]()
+                started += 1
+            word = self._receive(len(tokens))
+            tokens.append(word >> 1)
+            if word & 1:
+                return tokens
+
+    def settle(self) -> None:
+        """This also drains the step that was started ahead of the last token."""
+        self._capturer.synchronize()
+        self._outbox_words[:] = EMPTY
+        self._settled = True
+
+    def logits(self) -> Tensor:
+        return self._decoder.picked_logits
+
+    def _post(self, request: Request) -> None:
+        words = (request.max_new_tokens, request.eos_id, request.eos_count, len(request.prompt_ids))
+        self._request_words[: _IDS_START + len(request.prompt_ids)] = words + request.prompt_ids
+
+    def _open(self, padded: int) -> None:
+        self._request.copy_(self._host_request, non_blocking=True)
+        prompt = Prompt(self._request[_IDS_START : _IDS_START + padded], self._request[LIMITS_SIZE:_IDS_START])
+        self._job.think(self._model, prompt)
+        self._decoder.pick(self._request[:LIMITS_SIZE], self._outbox)
+
+    def _receive(self, index: int) -> int:
+        deadline = time.monotonic() + TOKEN_TIMEOUT_S
+        while (word := self._outbox_words.item(index)) == EMPTY:
+            if time.monotonic() > deadline:
+                raise RunError(f"The device gave no token for {TOKEN_TIMEOUT_S:.0f} s. Check it with nvidia-smi.")
+        if word == NOT_A_NUMBER:
+            raise not_a_number(index)
+        return int(word)
+
+
+def round_up(value: int, multiple: int) -> int:
+    return -(-value // multiple) * multiple
