@@ -1,0 +1,4 @@
+from icot_perf.cli import main
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,10 @@
+"""`icot-perf VERB`."""
+
+from icot_perf.commands import run_commands
+from icot_perf.profile.command import command as profile
+from icot_perf.report.command import command as report
+from icot_perf.score.command import command as score
+
+
+def main() -> None:
+    run_commands({"profile": profile, "score": score, "report": report}, "icot-perf")

@@ -1,0 +1,37 @@
+"""The clock. It covers prompt ids on the host to generated ids on the host, with the device idle at its start."""
+
+import gc
+from collections.abc import Callable, Iterable
+from time import perf_counter_ns
+from typing import NamedTuple
+
+import torch
+
+from icot_perf.engines.runner import Request, Runner
+
+
+class Call(NamedTuple):
+    tokens: list[int]
+    latency_ns: int
+
+
+def time_calls(
+    runner: Runner, requests: Iterable[Request], after_each: Callable[[], None] = lambda: None
+) -> list[Call]:
+    """A compile inside the clock is an error, and the garbage collector waits until the last call is over."""
+    calls = []
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        with torch.compiler.set_stance("fail_on_recompile"):
+            runner.settle()
+            for request in requests:
+                start = perf_counter_ns()
+                tokens = runner.generate(request)
+                calls.append(Call(tokens, perf_counter_ns() - start))
+                runner.settle()
+                after_each()
+    finally:
+        if collecting:
+            gc.enable()
+    return calls

@@ -1,0 +1,154 @@
+"""A study's rows made ready without a device: checkpoints opened and checked, and every prompt tokenized."""
+
+import hashlib
+import random
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+from typing import cast, get_args
+
+import msgspec
+
+from icot_perf.engines.runner import Job, Request
+from icot_perf.errors import InputError
+from icot_perf.methods import find_method
+from icot_perf.methods.method import Method
+from icot_perf.methods.rehearsal import Footprint, rehearse
+from icot_perf.models.checkpoint import Checkpoint
+from icot_perf.models.layouts import open_checkpoint
+from icot_perf.records.study import METHOD_SETTINGS, Dtype, Group, Row, Study
+from icot_perf.tasks.examples import Example, Task
+from icot_perf.tasks.sources import load_task
+
+
+@dataclass(frozen=True, eq=False)
+class Entrant:
+    """One row on one task."""
+
+    row: Row
+    checkpoint: Checkpoint
+    method: Method
+    footprint: Footprint
+    timing_only: bool
+    requests: tuple[Request, ...]
+
+    def job(self) -> Job:
+        extra = self.footprint.extra_positions
+        return Job(
+            self.method.think,
+            self.method.banned_id,
+            frozenset(len(request.prompt_ids) for request in self.requests),
+            extra,
+            max(request.max_new_tokens for request in self.requests),
+            max(len(request.prompt_ids) + max(extra, 0) + request.max_new_tokens for request in self.requests),
+        )
+
+    def prompts_sha256(self) -> str:
+        return hashlib.sha256(msgspec.json.encode(self.requests)).hexdigest()
+
+
+@dataclass(frozen=True, eq=False)
+class ReadyGroup:
+    group: Group
+    task: Task
+    dtype: Dtype
+    entrants: tuple[Entrant, ...]
+
+
+def prepare(study: Study) -> list[ReadyGroup]:
+    """Everything that can be wrong with the input shows here, the cheapest checks first."""
+    settings = study.settings
+    read_task, opener = cache(load_task), cache(open_checkpoint)
+    tasks = [read_task(group.source, limit=settings.limit, seed=settings.seed) for group in study.groups]
+    methods = {row.method: find_method(row.method) for group in study.groups for row in group.rows}
+    ready = []
+    for group, task in zip(study.groups, tasks, strict=True):
+        entrants = []
+        for row in group.rows:
+            with _naming(group, row):
+                entrants.append(_entrant(row, methods[row.method], task, opener, settings.seed))
+        ready.append(ReadyGroup(group, task, group.dtype or _stored_dtype(entrants), tuple(entrants)))
+    return ready
+
+
+@contextmanager
+def _naming(group: Group, row: Row) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{row_name(group.label, group.task, row.label)}: {error}") from error
+
+
+def row_name(group: str, task: str, label: str) -> str:
+    return f"Row {label!r} ({', '.join(filter(None, (group, task)))})"
+
+
+def _entrant(row: Row, kind: type[Method], task: Task, opener: Callable[..., Checkpoint], seed: int) -> Entrant:
+    for setting in METHOD_SETTINGS:
+        if getattr(row, setting) is not None and setting not in kind.takes:
+            raise InputError(f"The method {row.method} has no use for {setting}. Remove it, or choose another method.")
+    checkpoint = opener(row.model, kind=kind.layout, base=row.base, lora_alpha=row.lora_alpha)
+    method = kind(row, checkpoint)
+    footprint = rehearse(method, checkpoint)
+    timing_only = row.timing_only or checkpoint.random or task.lengths is not None
+    context = min(network.context for network in checkpoint.networks)
+    noise = random.Random(seed)
+    requests = []
+    for example in task.examples:
+        if task.lengths is not None:
+            prompt, wanted = _synthetic_prompt(method, example, task.lengths[0], context, noise), task.lengths[1]
+        else:
+            prompt = _prompt(method, example, checkpoint.network.vocabulary)
+            wanted = _gold_length(method, example) if timing_only else method.max_new_tokens
+        if timing_only and row.max_new_tokens is not None:
+            wanted = min(wanted, row.max_new_tokens)
+        room = context - len(prompt) - max(footprint.extra_positions, 0)
+        if room < (needed := wanted if timing_only else 1):
+            raise InputError(
+                f"{example.place} does not fit the model's context of {context} positions: the prompt takes "
+                f"{context - room} and the output needs {needed}. Shorten it, or use a model with a longer context."
+            )
+        requests.append(Request(prompt, min(wanted, room), method.eos_id, 0 if timing_only else method.eos_count))
+    return Entrant(row, checkpoint, method, footprint, timing_only, tuple(requests))
+
+
+def _prompt(method: Method, example: Example, vocabulary: int) -> tuple[int, ...]:
+    if method.tokenizer.eos in example.question:
+        raise InputError(f"{example.place} holds the EOS token {method.tokenizer.eos} in its question. Remove it.")
+    ids = tuple(method.prompt_ids(example))
+    if not ids or not 0 <= min(ids) <= max(ids) < vocabulary:
+        found = f"ids outside the model's vocabulary of {vocabulary}" if ids else "no tokens"
+        raise InputError(
+            f"The prompt of {example.place} has {found}. Check that the tokenizer (--base) is the model's."
+        )
+    return ids
+
+
+def _synthetic_prompt(
+    method: Method, example: Example, length: int, context: int, noise: random.Random
+) -> tuple[int, ...]:
+    """Random ids, and as many more as the method's latent or pause tokens take."""
+    if length > context:
+        raise InputError(f"A prompt of {length} tokens does not fit the model's context of {context}. Shorten it.")
+    added = len(method.prompt_ids(example)) - len(Method.prompt_ids(method, example)) if method.takes else 0
+    return tuple(noise.choices(range(method.tokenizer.size), k=length + added))
+
+
+def _gold_length(method: Method, example: Example) -> int:
+    """Tokenized after an EOS, as in a training text: some tokenizers treat the start of a text differently."""
+    tokenizer = method.tokenizer
+    before = len(tokenizer.encode(tokenizer.eos, start=False))
+    return len(tokenizer.encode(tokenizer.eos + method.gold_output(example), start=False)) - before
+
+
+def _stored_dtype(entrants: list[Entrant]) -> Dtype:
+    stored = {
+        str(entrant.checkpoint.dtype).removeprefix("torch."): entrant.row.label
+        for entrant in entrants
+        if not entrant.checkpoint.random
+    }
+    if len(stored) > 1 or not stored.keys() <= set(get_args(Dtype)):
+        found = " and ".join(f"{label!r} is stored in {dtype}" for dtype, label in stored.items())
+        raise InputError(f"{found}. Speeds compare only within one of {', '.join(get_args(Dtype))}: give --dtype.")
+    return cast(Dtype, next(iter(stored), "float32"))

@@ -1,0 +1,86 @@
+"""Short passes after the rounds, never counted in Speed: where a call's time goes, and what it costs in energy."""
+
+import itertools
+import random
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from statistics import fmean
+from typing import Any
+
+import torch
+
+from icot_perf.engines.runner import Phase, Request, Runner
+from icot_perf.measuring.clock import time_calls
+from icot_perf.measuring.nvml import CardReader
+from icot_perf.records.runs import Phases
+
+PHASE_CALLS, PHASE_SECONDS = 64, 2.0  # whichever is reached first
+ENERGY_SECONDS = 3.0  # the counter moves about every 0.1 s
+
+
+def probe_order(requests: Sequence[Request]) -> list[Request]:
+    """A fair sample of the task at any length, and the same in every run."""
+    return random.Random(0).sample(requests, min(len(requests), 10_000))
+
+
+def probe_phases(
+    runner: Runner, prefill_only: Runner | None, requests: Sequence[Request], device: torch.device
+) -> Phases:
+    """Hidden passes share the opening's graph, so they are the difference to `prefill_only`, a runner without them."""
+    openings, prefills, steps, hosts = [], [], [], []
+    deadline = time.monotonic() + PHASE_SECONDS
+    for request in requests[:PHASE_CALLS]:
+        latency_ns, (opening, *later) = _timed_phases(runner, request, device)
+        openings.append(opening)
+        steps += later
+        hosts.append(latency_ns - opening - sum(later))
+        first_token = request._replace(max_new_tokens=1)
+        prefills.append(_timed_phases(prefill_only, first_token, device)[1][0] if prefill_only else opening)
+        if time.monotonic() > deadline:
+            break
+    prefill = min(fmean(prefills), fmean(openings))
+    step = round(fmean(steps)) if steps else None
+    return Phases(round(prefill), round(fmean(openings) - prefill), step, max(0, round(fmean(hosts))))
+
+
+def _timed_phases(runner: Runner, request: Request, device: torch.device) -> tuple[int, list[float]]:
+    """One call's latency and, from inside that same call, the nanoseconds of each phase that gave a token."""
+    marks: list[Any] = []
+
+    def mark() -> None:
+        if device.type == "cuda":
+            marks.append(torch.cuda.Event(enable_timing=True))
+            marks[-1].record()
+        else:
+            marks.append(time.perf_counter_ns())
+
+    @contextmanager
+    def timing(phase: Phase) -> Iterator[None]:
+        mark()
+        yield
+        mark()
+
+    with runner.observed_by(timing):
+        (call,) = time_calls(runner, [request])
+    pairs = list(zip(marks[::2], marks[1::2], strict=True))[: len(call.tokens)]
+    return call.latency_ns, [1e6 * a.elapsed_time(b) if device.type == "cuda" else b - a for a, b in pairs]
+
+
+def probe_energy(
+    runner: Runner, requests: Sequence[Request], card: CardReader | None
+) -> tuple[float | None, str | None]:
+    """Joules per example for the whole card, or why there is no figure."""
+    if card is None:
+        return None, "there is no energy counter on a CPU"
+    time_calls(runner, requests[:1])
+    first = card.energy_mj()
+    if first is not None:
+        deadline = time.monotonic() + ENERGY_SECONDS
+        calls = time_calls(
+            runner, itertools.takewhile(lambda _: time.monotonic() < deadline, itertools.cycle(requests))
+        )
+        last = card.energy_mj()
+        if last is not None:
+            return ((last - first) / 1000 / len(calls), None) if last > first else (None, "the counter did not move")
+    return None, card.state().unavailable.get("energy_mj", "the counter could not be read")

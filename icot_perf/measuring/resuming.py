@@ -1,0 +1,76 @@
+"""Whether the run in a folder may go on as the one now asked for. Rounds under other conditions must not be mixed."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from icot_perf.errors import InputError
+from icot_perf.measuring.entrants import ReadyGroup
+from icot_perf.measuring.turns import PlannedTurn, Seat
+from icot_perf.records.conditions import Environment
+from icot_perf.records.runs import Manifest, Turn
+from icot_perf.records.study import Study
+
+
+def check_open(folder: Path, stored: Manifest, study: Study) -> None:
+    """The checks that cost nothing."""
+    if stored.finished:
+        raise InputError(
+            f"{folder} holds a finished run, which is never overwritten. See it with `report`, or give another --out."
+        )
+    if stored.rejected:
+        raise InputError(f"{folder} holds a run that failed the parity gate. Give another --out.")
+    _require_same(folder, "the study", stored.study, study)
+
+
+def stored_turns(folder: Path, stored: Manifest, seated: Sequence[tuple[ReadyGroup, list[Seat]]]) -> list[PlannedTurn]:
+    """The turns as they were first cut, whatever memory is free now."""
+    plans = []
+    for ready, seats in seated:
+        turns = [turn for turn in stored.turns if (turn.group, turn.task) == (ready.group.label, ready.group.task)]
+        engines = {contender.engine for turn in turns for contender in turn.contenders}
+        _require_same(
+            folder, "the engine", " and ".join(sorted(engines)), " and ".join(sorted({s.engine for s in seats}))
+        )
+        by_name = {(seat.entrant.row.label, seat.engine): seat for seat in seats}
+        plans += [PlannedTurn(ready, tuple(by_name[c.label, c.engine] for c in turn.contenders)) for turn in turns]
+    return plans
+
+
+def check_unchanged(folder: Path, stored: Manifest, environment: Environment, turns: Sequence[Turn]) -> None:
+    _require_same(folder, "the device", _device(stored.environment), _device(environment))
+    for old, new in zip(stored.turns, turns, strict=True):
+        _require_same(folder, f"the data of {old.task}", old.data_sha256[:12], new.data_sha256[:12])
+        for was, now in zip(old.contenders, new.contenders, strict=True):
+            _require_same(folder, f"the weights of {was.label!r}", was.weights_sha256[:12], now.weights_sha256[:12])
+            _require_same(folder, f"the prompts of {was.label!r}", was.prompts_sha256[:12], now.prompts_sha256[:12])
+            for field in ("interpreted", "engine_settings", "hidden_passes", "marker", "rule"):
+                _require_same(folder, f"the {field} of {was.label!r}", getattr(was, field), getattr(now, field))
+
+
+def _device(environment: Environment) -> dict[str, Any]:
+    uuid = environment.card.uuid if environment.card else None
+    hardware = {"name": environment.device_name, "uuid": uuid, "threads": environment.threads}
+    return hardware | environment.versions | environment.numeric_flags
+
+
+def _require_same(folder: Path, what: str, old: object, new: object) -> None:
+    if old != new:
+        change = _first_change(msgspec.to_builtins(old), msgspec.to_builtins(new))
+        raise InputError(
+            f"The run in {folder} cannot go on, because {what} changed ({change}). "
+            "Restore it, or give another --out to start afresh."
+        )
+
+
+def _first_change(old: Any, new: Any, key: str = "it") -> str:
+    if isinstance(old, dict) and isinstance(new, dict):
+        name = next(name for name in old | new if old.get(name) != new.get(name))
+        return _first_change(old.get(name), new.get(name), name)
+    if isinstance(old, tuple) and isinstance(new, tuple):
+        if len(old) != len(new):
+            return f"there were {len(old)} {key}, and are now {len(new)}"
+        return next(_first_change(a, b, key) for a, b in zip(old, new, strict=True) if a != b)
+    return f"{key} was {old!r}, and is now {new!r}"

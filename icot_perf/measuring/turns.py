@@ -1,0 +1,110 @@
+"""Putting ready rows on engines, and into turns that fit the device's memory."""
+
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+import torch
+
+from icot_perf.analysis.schedule import round_examples
+from icot_perf.engines import ENGINES, REFERENCE, choose_engine
+from icot_perf.errors import InputError
+from icot_perf.measuring.devices import Bench
+from icot_perf.measuring.entrants import Entrant, ReadyGroup
+from icot_perf.records.runs import Contender, Turn
+from icot_perf.records.study import Settings
+
+_WORKSPACE = 1.05  # activations, graphs and the allocator's slack, as a share of weights and caches
+
+
+class Seat(NamedTuple):
+    """A row on an engine: what becomes a contender."""
+
+    entrant: Entrant
+    engine: str
+
+
+class PlannedTurn(NamedTuple):
+    ready: ReadyGroup
+    seats: tuple[Seat, ...]
+
+
+def seat_group(ready: ReadyGroup, settings: Settings, bench: Bench, notify: Callable[[str], None]) -> list[Seat]:
+    """Every row on every engine. `auto` takes one engine for the whole group, or its speeds would not compare."""
+    networks = [network for entrant in ready.entrants for network in entrant.checkpoint.networks]
+    engines = []
+    for name in settings.engines:
+        engine, reasons = choose_engine(name, networks, getattr(torch, ready.dtype), bench.device, settings.pdl)
+        engines.append(engine)
+        if name == "auto":
+            notify(
+                f"Engine: {engine} on {bench.device}, the fastest that can run." + "".join(f" {r}." for r in reasons)
+            )
+    if settings.pdl and "triton" not in engines:
+        raise InputError("--pdl is a switch of the triton engine, which this run does not use. Remove it.")
+    return [Seat(entrant, engine) for entrant in ready.entrants for engine in dict.fromkeys(engines)]
+
+
+def split_into_turns(ready: ReadyGroup, seats: list[Seat], settings: Settings, bench: Bench) -> list[PlannedTurn]:
+    """As few turns as fit, each row together with the baseline on its engine."""
+    room = bench.free_bytes() if settings.memory_gb is None else settings.memory_gb * 1e9
+    baselines = {seat.engine: seat for seat in seats if seat.entrant.row.label == ready.group.baseline}
+    turns: list[set[Seat]] = []
+    for seat in [seat for seat in seats if seat not in baselines.values()] or seats:
+        pair = {seat, baselines.get(seat.engine, seat)}
+        if turns and _bytes_needed(turns[-1] | pair, ready, bench) <= room:
+            turns[-1] |= pair
+        elif (needed := _bytes_needed(pair, ready, bench)) <= room:
+            turns.append(pair)
+        else:
+            rows = " and ".join(sorted(repr(member.entrant.row.label) for member in pair))
+            raise InputError(
+                f"Not enough memory for {rows} in {ready.dtype} on {seat.engine}: about {needed / 1e9:.3g} GB is "
+                f"needed, and {bench.device} has {room / 1e9:.3g} GB for it. Free some, or use a smaller --dtype."
+            )
+    return [PlannedTurn(ready, tuple(seat for seat in seats if seat in turn)) for turn in turns]
+
+
+def _bytes_needed(seats: Iterable[Seat], ready: ReadyGroup, bench: Bench) -> float:
+    weights, values = {}, 0
+    for entrant, engine in seats:
+        weights[entrant.checkpoint.sha256, engine] = entrant.checkpoint.parameters
+        positions = entrant.job().positions
+        values += sum(2 * positions * network.cache_width for network in entrant.checkpoint.networks)
+    gated = [count for (_, engine), count in weights.items() if engine != REFERENCE]
+    if bench.device.type == "cpu":  # the parity gate's reference is in the host's memory, one at a time
+        values += max(gated, default=0)
+    return float(_WORKSPACE * (values + sum(weights.values())) * getattr(torch, ready.dtype).itemsize)
+
+
+def describe_turn(turn: PlannedTurn, settings: Settings, bench: Bench) -> Turn:
+    group, task = turn.ready.group, turn.ready.task
+    count = len(task.examples)
+    contenders = tuple(_describe_seat(seat, turn.ready, settings, bench) for seat in turn.seats)
+    rounds = len(round_examples(count, settings.rounds))
+    return Turn(group.label, group.task, group.baseline, task.generated, task.sha256(), count, rounds, contenders)
+
+
+def _describe_seat(seat: Seat, ready: ReadyGroup, settings: Settings, bench: Bench) -> Contender:
+    entrant, method = seat.entrant, seat.entrant.method
+    engine = ENGINES[seat.engine](bench.device, settings.pdl)
+    return Contender(
+        label=entrant.row.label,
+        engine=seat.engine,
+        method=entrant.row.method,
+        dtype=ready.dtype,
+        prompt=method.prompt,
+        marker=method.marker,
+        last_marker=method.last_marker,
+        eos_id=method.eos_id,
+        eos_count=method.eos_count,
+        max_new_tokens=method.max_new_tokens,
+        rule=method.rule,
+        timing_only=entrant.timing_only,
+        synthetic_ids=method.tokenizer.synthetic or ready.task.lengths is not None,
+        hidden_passes=entrant.footprint.hidden_passes,
+        weights_sha256=entrant.checkpoint.sha256,
+        prompts_sha256=entrant.prompts_sha256(),
+        engine_settings=engine.settings(),
+        interpreted=engine.interpreted,
+        notices=engine.notices(),
+    )

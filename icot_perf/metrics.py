@@ -1,0 +1,72 @@
+"""The paper's two numbers in one call, for a training or evaluation script."""
+
+import os
+import tempfile
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from icot_perf.errors import InputError, RunError
+
+
+def compute_metrics(
+    predictions: Iterable[object],
+    golds: Iterable[object],
+    model: Any,
+    baseline_model: Any,
+    *,
+    task: str | os.PathLike[str],
+    **options: Any,
+) -> dict[str, Any]:
+    """`accuracy` of the caller's predictions, and `speed_normalized` of `model` over `baseline_model` on `task`.
+
+    A model is a path, a hub id, or a transformers model in memory. `options` are those of `profile`; the run folder is
+    kept only if `out` is among them. The result also has `speed_interval`, and `notes`: read them before you quote it.
+    """
+    from icot_perf.commands import notify
+    from icot_perf.methods import find_method
+    from icot_perf.profile import profile
+    from icot_perf.tasks.answers import score_outputs
+
+    if baseline_model is None:
+        raise InputError("baseline_model is None. Give the No-CoT model that speed is divided by.")
+    if not isinstance(engines := options.get("engines") or "auto", str) and len(set(engines)) > 1:
+        raise InputError("compute_metrics gives one speed. Name one engine, or use profile for several.")
+    method = find_method(options.get("method") or "icot-si")
+    marker = method.marker if options.get("marker") is None else options["marker"]
+    rule = options.get("rule") or method.rule
+    verdicts = score_outputs(predictions, golds, rule=rule, marker=marker, last_marker=method.last_marker)
+    with tempfile.TemporaryDirectory(prefix="icot_perf-") as scratch:
+        pair = {
+            key: _on_disk(value, Path(scratch, key), has_base="base" in options)
+            for key, value in (("model", model), ("baseline", baseline_model))
+        }
+        report = profile(task=task, **{"out": Path(scratch, "run")} | options | pair)
+    if failed := next((row for row in report.rows if row.failure), None):
+        raise RunError(f"The {failed.label} could not be measured. {failed.failure}")
+    row = next(row for row in report.rows if row.label == "model")
+    for note in row.notes:
+        notify(f"note: {note.text}")
+    return {
+        "accuracy": sum(verdict.correct for verdict in verdicts) / len(verdicts),
+        "speed_normalized": row.speed_normalized,
+        "speed_interval": row.speed_interval,
+        "notes": [note.text for note in row.notes],
+    }
+
+
+def _on_disk(model: Any, folder: Path, has_base: bool) -> str | os.PathLike[str]:
+    """A model in memory is saved, so that it is checked and loaded as any other and is itself left untouched."""
+    if isinstance(model, str | os.PathLike):
+        return model
+    if not hasattr(model, "save_pretrained"):
+        raise InputError(
+            f"The {folder.name} is a {type(model).__name__}. Give a path, a hub id or a transformers model."
+        )
+    model.save_pretrained(folder)
+    if not has_base:
+        from icot_perf.models.locations import locate, read_tokenizer
+
+        remedy = f"The {folder.name} is in memory without its tokenizer: give base= a model that has it."
+        read_tokenizer(locate(model.name_or_path, weights=False, remedy=remedy)).save(folder)
+    return folder

@@ -1,0 +1,92 @@
+"""The flags of `profile`."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+import typer
+from typer import Option
+
+from icot_perf.errors import RunError
+from icot_perf.profile import profile
+from icot_perf.studies.options import resolve_study
+from icot_perf.text import printable
+
+
+def command(
+    study: Annotated[Path | None, typer.Argument(help="A study file. With no arguments, the bundled demo.")] = None,
+    model: Annotated[str | None, Option(help="A folder, a weight file, a hub id or random:SHAPE.")] = None,
+    baseline: Annotated[str | None, Option(help="The No-CoT checkpoint that Speed is divided by.")] = None,
+    task: Annotated[str | None, Option(help="mult:K, gsm8k, synthetic:P:G or a file.")] = None,
+    method: Annotated[
+        str | None, Option(help="icot-si (default), no-cot, explicit-cot, icot-kd, coconut, codi, pause, chat, ...")
+    ] = None,
+    prompt: Annotated[str | None, Option(help=r"The model's template, with {question}, {eos} and \n.")] = None,
+    marker: Annotated[str | None, Option(help="What precedes the model's answer; '' for nothing.")] = None,
+    eos_count: Annotated[int | None, Option(help="Stop the model at this many generated EOS.")] = None,
+    baseline_method: Annotated[str | None, Option(help="Default: No-CoT in the format of --method.")] = None,
+    baseline_prompt: Annotated[str | None, Option(help="As --prompt, for the baseline.")] = None,
+    baseline_marker: Annotated[str | None, Option(help="As --marker, for the baseline.")] = None,
+    baseline_eos_count: Annotated[int | None, Option(help="As --eos-count, for the baseline.")] = None,
+    baseline_timing_only: Annotated[bool, Option("--baseline-timing-only", help="For the baseline alone.")] = False,
+    timing_only: Annotated[bool, Option("--timing-only", help="Generate the gold's length; no accuracy.")] = False,
+    base: Annotated[str | None, Option(help="Config and tokenizer, where a checkpoint lacks them.")] = None,
+    max_new_tokens: Annotated[int | None, Option(help="The cap on generated tokens. Default: the method's.")] = None,
+    rule: Annotated[str | None, Option(help="exact or numeric. Default: the method's.")] = None,
+    latents: Annotated[int | None, Option(help="How many latent or pause tokens.")] = None,
+    lora_alpha: Annotated[float | None, Option(help="CODI's LoRA alpha.")] = None,
+    pause_token: Annotated[str | None, Option(help="The pause token, as text or as an id.")] = None,
+    engines: Annotated[list[str] | None, Option("--engine", help="auto, hf, compiled or triton. Repeatable.")] = None,
+    dtype: Annotated[str | None, Option(help="float32, bfloat16 or float16. Default: as stored.")] = None,
+    device: Annotated[str | None, Option(help="auto, cpu, cuda or cuda:N.")] = None,
+    pdl: Annotated[bool | None, Option(help="Programmatic dependent launch in triton. Default: off.")] = None,
+    threads: Annotated[int | None, Option(help="CPU threads. Default: torch's.")] = None,
+    memory_gb: Annotated[float | None, Option(help="The memory that rows may take together.")] = None,
+    limit: Annotated[int | None, Option(help="Take the first N examples.")] = None,
+    seed: Annotated[int | None, Option(help="Of a generated task. Default: 0.")] = None,
+    rounds: Annotated[int | None, Option(help="How many parts the examples are cut into. Default: 10.")] = None,
+    retries: Annotated[int | None, Option(help="How often an invalid round is repeated. Default: 2.")] = None,
+    clock_tolerance: Annotated[float | None, Option(help="Of a round's SM clocks. Default: 0.02.")] = None,
+    out: Annotated[Path | None, Option(help="The run folder; an unfinished run is resumed.")] = None,
+    dry_run: Annotated[bool, Option("--dry-run", help="Check everything, show the plan, measure nothing.")] = False,
+    json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    """Measure accuracy and normalised batch-1 speed, from the same calls."""
+    options = _as_typed(locals())
+    if dry_run:
+        _print_plan(study, options, json)
+        return
+    report = profile(study, out=out, **options)
+
+    from icot_perf.rendering.data import to_json
+    from icot_perf.rendering.terminal import print_report
+
+    if json:
+        print(to_json(report))
+    else:
+        print_report(report)
+    if failed := [row for row in report.rows if row.failure]:
+        raise RunError(
+            "\n".join(f"{row.label!r} failed on {row.task} with {row.engine}. {row.failure}" for row in failed)
+        )
+
+
+def _as_typed(flags: dict[str, Any]) -> dict[str, Any]:
+    """From what a shell can type to what `profile` takes."""
+    options = {key: value for key, value in flags.items() if key not in ("study", "out", "dry_run", "json")}
+    options["timing_only"] = options["timing_only"] or None  # an absent flag must not undo a study's setting
+    options["engines"] = options["engines"] or None
+    for key in ("prompt", "baseline_prompt"):
+        options[key] = options[key] and options[key].replace("\\n", "\n")
+    if (options["pause_token"] or "").isdecimal():
+        options["pause_token"] = int(options["pause_token"])
+    return options
+
+
+def _print_plan(study: Path | None, options: Any, json: bool) -> None:
+    resolved = resolve_study(study, options)
+
+    from icot_perf.measuring.dry_run import plan_lines, plan_study
+
+    plan = plan_study(resolved.study)
+    print(msgspec.json.encode(plan).decode() if json else "\n".join(map(printable, plan_lines(plan))))

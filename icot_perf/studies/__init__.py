@@ -1,0 +1,1 @@
+"""From a study file, or from flags alone, to a resolved `Study`."""

@@ -1,0 +1,132 @@
+"""Reading a study file: tasks × groups × rows, with sweeps expanded and paths taken from the file's folder."""
+
+import itertools
+import math
+import re
+import tomllib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from icot_perf.errors import InputError
+from icot_perf.records.study import Group, Row, Settings, Study
+from icot_perf.studies.checks import check_keys, convert
+from icot_perf.studies.paths import method_path, model_path, task_path
+from icot_perf.text import suggestion
+
+STUDY_VERSION = 1
+MAX_BYTES, MAX_ROWS = 2**20, 5000
+_ROW_SETTINGS = tuple(field for field in Row.__struct_fields__ if field != "series")
+_TEMPLATES = ("label", "model", "base")  # where {task} and a sweep's keys are filled in
+_PLACEHOLDER = re.compile(r"\{(\w+)\}")
+
+Table = dict[str, Any]
+
+
+class StudyFile(NamedTuple):
+    study: Study
+    slurm: dict[str, str | int | bool]  # sbatch's options
+
+
+def read_study(path: Path) -> StudyFile:
+    document, where = _parse(path), str(path)
+    check_keys(document, [*Settings.__struct_fields__, "format_version", "dtype", "tasks", "groups", "slurm"], where)
+    if (version := document.pop("format_version", STUDY_VERSION)) != STUDY_VERSION:
+        raise InputError(f"{path} has format version {version!r}; this release reads {STUDY_VERSION}. Upgrade.")
+    tasks = convert(document.pop("tasks", {}), dict[str, str], f"{where}, [tasks]")
+    tables = convert(document.pop("groups", []), list[Table], f"{where}, [[groups]]")
+    slurm = convert(document.pop("slurm", {}), dict[str, str | int | bool], f"{where}, [slurm]")
+    if not tasks or not tables:
+        raise InputError(f"{path} has no {'[[groups]]' if tasks else '[tasks]'}. See docs/studies.md for an example.")
+    folder, dtype = path.absolute().parent, document.pop("dtype", None)
+    sources = {label: task_path(source, folder) for label, source in tasks.items()}
+    groups: list[Group] = []
+    for number, table in enumerate(tables, 1):
+        groups += _groups({"dtype": dtype} | table, sources, folder, f"{where}, group {number}")
+        if sum(len(group.rows) for group in groups) > MAX_ROWS:
+            raise InputError(f"{path} has more than {MAX_ROWS:,} rows. Split it into several studies.")
+    _refuse_repeats([(group.label, group.task) for group in groups], f"{where} has two groups")
+    return StudyFile(Study(convert(document, Settings, where), tuple(groups)), slurm)
+
+
+def _parse(path: Path) -> Table:
+    try:
+        if path.stat().st_size > MAX_BYTES:
+            raise InputError(f"{path} is over 1 MiB, so it is no study file. Give a checkpoint with --model.")
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise InputError(
+            f"The study {path} cannot be read: {error.strerror}. Give a TOML file, or use --model."
+        ) from error
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path} is not UTF-8 text (byte {error.start}). Save it as UTF-8.") from error
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(f"{path} is not valid TOML: {error}. Correct that line.") from error
+
+
+def _groups(table: Table, sources: dict[str, str], folder: Path, where: str) -> Iterator[Group]:
+    """One for each of the table's tasks that any of its rows runs."""
+    check_keys(table, ["label", "baseline", "dtype", "tasks", "rows"], where)
+    row_tables = convert(table.pop("rows", []), list[Table], f"{where}, rows")
+    if not row_tables:
+        raise InputError(f"{where} has no rows. Add a [[groups.rows]] with a label and a model.")
+    rows: dict[str, list[Row]] = {task: [] for task in _chosen_tasks(table, list(sources), where)}
+    for number, row in enumerate(row_tables, 1):
+        place = f"{where}, row {number}"
+        check_keys(row, [*_ROW_SETTINGS, "tasks", "sweep"], place)
+        for task in _chosen_tasks(row, list(rows), place):
+            rows[task] += _swept_rows(row, task, folder, place)
+    for task in filter(rows.get, rows):
+        fields = {"label": "", **table, "task": task, "source": sources[task], "rows": rows[task]}
+        group = convert(fields, Group, where)
+        labels = [row.label for row in group.rows]
+        _refuse_repeats([(label, task) for label in labels], f"{where} has two rows")
+        if group.baseline is not None and group.baseline not in labels:
+            found = f"{where}: the baseline {group.baseline!r} is not one of its rows on {task}"
+            raise InputError(f"{found}. {suggestion(group.baseline, labels)}")
+        yield group
+
+
+def _chosen_tasks(table: Table, available: list[str], where: str) -> list[str]:
+    chosen = convert(table.pop("tasks", available), list[str], f"{where}, tasks")
+    if not chosen:
+        raise InputError(f"{where} has an empty list of tasks. Name some, or remove the key to run all.")
+    for task in chosen:
+        if task not in available:
+            raise InputError(f"{where}: {task!r} is not one of its tasks. {suggestion(task, available)}")
+    return [task for task in available if task in chosen]
+
+
+def _swept_rows(table: Table, task: str, folder: Path, where: str) -> Iterator[Row]:
+    """A row for each combination of the sweep's values. A key is a setting, or a {placeholder} in the model's path."""
+    fields = dict(table)
+    sweep = convert(fields.pop("sweep", {}), dict[str, list[str | int | float | bool]], f"{where}, sweep")
+    used = [name for key in ("model", "base") for name in _PLACEHOLDER.findall(str(fields.get(key)))]
+    check_keys(sweep, [key for key in [*_ROW_SETTINGS, *used] if key not in ("label", "task")], f"{where}, sweep")
+    if not 0 < math.prod(map(len, sweep.values())) <= MAX_ROWS:
+        raise InputError(f"{where} has a sweep of no rows, or of more than {MAX_ROWS:,}. Correct its lists.")
+    for values in itertools.product(*sweep.values()):
+        point = dict(zip(sweep, values, strict=True))
+        filled = fields | {key: value for key, value in point.items() if key in _ROW_SETTINGS}
+        for key in (key for key in _TEMPLATES if isinstance(filled.get(key), str)):
+            filled[key] = _fill(filled[key], point | {"task": task})
+        if point and isinstance(label := fields.get("label"), str):
+            unnamed = ", ".join(f"{key}={value}" for key, value in point.items() if f"{{{key}}}" not in label)
+            filled |= {"series": label, "label": f"{filled['label']} ({unnamed})" if unnamed else filled["label"]}
+        for key, resolve in (("model", model_path), ("base", model_path), ("method", method_path)):
+            if isinstance(filled.get(key), str):
+                filled[key] = resolve(filled[key], folder)
+        yield convert(filled, Row, where)
+
+
+def _fill(template: str, values: Table) -> str:
+    """Braces around anything else are the user's text."""
+    return _PLACEHOLDER.sub(lambda match: str(values.get(match[1], match[0])), template)
+
+
+def _refuse_repeats(names: list[tuple[str, str]], found: str) -> None:
+    seen = set()
+    for label, task in names:
+        if (label, task) in seen:
+            raise InputError(f"{found} labelled {label!r} on {task}. Give each a label of its own.")
+        seen.add((label, task))

@@ -1,0 +1,136 @@
+"""The options of `profile`: alone they describe a model and its baseline, and beside a study file they override it."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, TypedDict
+
+from msgspec.structs import asdict
+
+from icot_perf.errors import InputError
+from icot_perf.records.study import METHOD_SETTINGS, Group, Row, Settings, Study
+from icot_perf.studies.checks import check_keys, convert
+from icot_perf.studies.files import StudyFile, read_study
+from icot_perf.studies.paths import method_path, model_path, task_path
+from icot_perf.tasks.sources import task_label
+
+DEMO = Path(__file__).parents[1] / "demo" / "study.toml"
+Name = str | os.PathLike[str]
+
+
+class Options(TypedDict, total=False):
+    """Each is the flag of the same name (`engines` is --engine, repeated). None leaves one unset."""
+
+    model: Name | None
+    baseline: Name | None
+    task: Name | None
+    method: str | None
+    prompt: str | None
+    marker: str | None
+    eos_count: int | None
+    baseline_method: str | None
+    baseline_prompt: str | None
+    baseline_marker: str | None
+    baseline_eos_count: int | None
+    baseline_timing_only: bool | None
+    base: Name | None
+    max_new_tokens: int | None
+    rule: str | None
+    timing_only: bool | None
+    latents: int | None
+    lora_alpha: float | None
+    pause_token: str | int | None
+    dtype: str | None
+    engines: str | Sequence[str] | None
+    device: str | None
+    limit: int | None
+    rounds: int | None
+    seed: int | None
+    pdl: bool | None
+    threads: int | None
+    memory_gb: float | None
+    clock_tolerance: float | None
+    retries: int | None
+
+
+_OF_ONE_ROW = ("method", "prompt", "marker", "eos_count")
+_OF_THE_PAIR = ("model", "baseline", "task", *_OF_ONE_ROW, *(f"baseline_{key}" for key in _OF_ONE_ROW))
+_OF_EVERY_ROW = ("base", "max_new_tokens", "rule", "timing_only")
+_WHERE = "The options"
+
+
+def resolve_study(path: Name | None, options: Options) -> StudyFile:
+    """The study file; or else the pair that the options name; or else the demo."""
+    check_keys(options, Options.__annotations__, _WHERE)
+    given: dict[str, Any] = {
+        key: os.fspath(value) if isinstance(value, os.PathLike) else value
+        for key, value in options.items()
+        if value is not None
+    }
+    of_the_pair = [key for key in _OF_THE_PAIR if key in given]
+    if path is not None and of_the_pair:
+        raise InputError(f"{_flag(of_the_pair[0])} cannot be given with a study file. Set it in {path}.")
+    study, slurm = StudyFile(_pair(given), {}) if of_the_pair else read_study(Path(DEMO if path is None else path))
+    return StudyFile(_overridden(study, given), slurm)
+
+
+def _pair(given: dict[str, Any]) -> Study:
+    for key in ("model", "task"):
+        if not isinstance(given.get(key), str):
+            raise InputError(
+                f"{_flag(key)} is missing. Give --model and --task, or a study file, or nothing for the demo."
+            )
+    rows = [_row("model", given["model"], {key: given[key] for key in _OF_ONE_ROW if key in given})]
+    own = {key: given[f"baseline_{key}"] for key in _OF_ONE_ROW if f"baseline_{key}" in given}
+    if "baseline" in given:
+        rows.insert(0, _row("baseline", given["baseline"], {"method": _method(rows[0]).baseline} | own))
+    elif own:
+        raise InputError(f"{_flag('baseline_' + next(iter(own)))} needs --baseline. Give one, or remove the flag.")
+    source, baseline = task_path(given["task"], Path.cwd()), "baseline" if "baseline" in given else None
+    return Study(Settings(), (Group("", task_label(given["task"]) or "task", source, tuple(rows), baseline),))
+
+
+def _row(label: str, model: object, fields: dict[str, Any]) -> Row:
+    row = convert({"label": label, "model": model} | fields, Row, f"{_WHERE} of the {label}")
+    return _changed(row, {"model": model_path(row.model, Path.cwd()), "method": method_path(row.method, Path.cwd())})
+
+
+def _overridden(study: Study, given: dict[str, Any]) -> Study:
+    if isinstance(given.get("engines"), str):
+        given["engines"] = [given["engines"]]
+    if isinstance(given.get("base"), str):
+        given["base"] = model_path(given["base"], Path.cwd())
+    rows = [row for group in study.groups for row in group.rows]
+    for key in (key for key in METHOD_SETTINGS if key in given):
+        if not any(key in _method(row).takes for row in rows):
+            raise InputError(f"No row's method has a use for {_flag(key)}. Remove it, or check --method.")
+    if given.get("baseline_timing_only") and not any(group.baseline for group in study.groups):
+        raise InputError("--baseline-timing-only needs a baseline. Give one, or remove the flag.")
+    groups = []
+    for group in study.groups:
+        changes = {"rows": tuple(_overridden_row(row, row.label == group.baseline, given) for row in group.rows)}
+        groups.append(_changed(group, changes | {"dtype": given.get("dtype", group.dtype)}))
+    settings = _changed(study.settings, {key: given[key] for key in Settings.__struct_fields__ if key in given})
+    return Study(settings, tuple(groups))
+
+
+def _overridden_row(row: Row, is_baseline: bool, given: dict[str, Any]) -> Row:
+    changes = {key: given[key] for key in _OF_EVERY_ROW if key in given}
+    changes |= {key: given[key] for key in METHOD_SETTINGS if key in given and key in _method(row).takes}
+    if is_baseline and given.get("baseline_timing_only"):
+        changes["timing_only"] = True
+    return _changed(row, changes)
+
+
+def _changed(record: Any, changes: dict[str, Any]) -> Any:
+    return convert(asdict(record) | changes, type(record), _WHERE)
+
+
+def _method(row: Row) -> Any:
+    from icot_perf.methods import find_method  # imports torch
+
+    return find_method(row.method)
+
+
+def _flag(key: str) -> str:
+    return "--" + key.replace("_", "-")

@@ -1,0 +1,26 @@
+"""Making paths absolute, so that a stored study means the same from any folder. Hub ids and names stay as they are."""
+
+import os
+from pathlib import Path
+
+from icot_perf.tasks.sources import is_named
+
+
+def task_path(source: str, folder: Path) -> str:
+    return source.strip().lower() if is_named(source) else _absolute(source, folder)
+
+
+def model_path(name: str, folder: Path) -> str:
+    """A name whose first part exists beside the study, or in the working directory, is a path and not a hub id."""
+    first = name.split("/")[0]
+    is_path = name.startswith((".", "~", "/")) or any(os.path.lexists(Path(home, first)) for home in (folder, ""))
+    return _absolute(name, folder) if name and is_path else name
+
+
+def method_path(name: str, folder: Path) -> str:
+    file, _, attribute = name.rpartition(":")
+    return f"{_absolute(file, folder)}:{attribute}" if file.endswith(".py") else name
+
+
+def _absolute(name: str, folder: Path) -> str:
+    return os.path.realpath(folder / os.path.expanduser(name))  # noqa: PTH111 (Path.expanduser raises on "~typo")
