@@ -1,0 +1,43 @@
+"""The memory bandwidth that the device really gives: the roof over a batch-1 decode step."""
+
+from collections.abc import Callable
+from time import perf_counter
+
+import torch
+
+__all__ = ["read_bandwidth"]
+
+_CPU_BYTES, _GPU_BYTES = 2**29, 2**30  # far beyond what the caches give to one process
+_REPEATS = 5
+
+
+def read_bandwidth(device: torch.device) -> float:
+    """Bytes per second, in the best of a few passes over one buffer.
+
+    A CPU reads the buffer at the current thread count. A GPU copies it, and bytes read and written both count.
+    """
+    if device.type == "cuda":
+        size = min(_GPU_BYTES, torch.cuda.mem_get_info(device)[0] // 4)
+        source = torch.ones(size // 4, dtype=torch.float32, device=device)
+        target = torch.empty_like(source)
+        with torch.cuda.device(device):
+            return 2 * source.nbytes / min(_gpu_seconds(lambda: target.copy_(source)) for _ in range(_REPEATS))
+    # Written first: pages that were never touched all map to one page of zeros, which stays in the cache.
+    buffer = torch.ones(_CPU_BYTES // 4, dtype=torch.float32, device=device)
+    return buffer.nbytes / min(_cpu_seconds(buffer.sum) for _ in range(_REPEATS))
+
+
+def _cpu_seconds(work: Callable[[], object]) -> float:
+    start = perf_counter()
+    work()
+    return perf_counter() - start
+
+
+def _gpu_seconds(work: Callable[[], object]) -> float:
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    work()  # keeps the card busy while the timed launch is queued, so that its overhead is not counted
+    start.record()
+    work()
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end) / 1000
