@@ -2,6 +2,16 @@ import os
 from pathlib import Path
 
 import pytest
+import torch
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when a kernel is defined
+
+
+@pytest.fixture(scope="session")
+def device():
+    """Where kernels and engines are tested: the card if there is one, else the CPU, with Triton interpreting."""
+    return torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
 
 
 @pytest.fixture(scope="session")

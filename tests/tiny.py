@@ -56,5 +56,5 @@ def save(module, folder):
 def greedy(module, prompt_ids, count):
     """`count` tokens from transformers.generate, past any EOS."""
     ids = torch.tensor([prompt_ids], device=module.device)
-    options = {"max_new_tokens": count, "do_sample": False, "eos_token_id": [-1], "pad_token_id": 0}
+    options = {"max_new_tokens": count, "do_sample": False, "eos_token_id": 10**6, "pad_token_id": 0}
     return module.generate(ids, attention_mask=torch.ones_like(ids), **options)[0, len(prompt_ids) :].tolist()

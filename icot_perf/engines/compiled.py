@@ -36,7 +36,7 @@ class CompiledEngine(PackedEngine):
             return f"torch.compile needs a C++ compiler, and there is no {compiler} (install one, or set CXX)"
         return None
 
-    def settings(self) -> dict[str, str]:
+    def settings(self, networks: Sequence[Network], dtype: torch.dtype) -> dict[str, str]:
         return {"cuda_graphs": str(self.device.type == "cuda")}
 
     def runner(self, loaded: Sequence[Any], extras: Mapping[str, Tensor], job: Job) -> Runner:

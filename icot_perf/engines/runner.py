@@ -81,7 +81,8 @@ class Engine(ABC):
         """What every table must say of it."""
         return ()
 
-    def settings(self) -> dict[str, str]:
+    def settings(self, networks: Sequence[Network], dtype: torch.dtype) -> dict[str, str]:
+        """What a run records of how it executes these."""
         return {}
 
     @abstractmethod

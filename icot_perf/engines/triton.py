@@ -39,13 +39,26 @@ class TritonEngine(PackedEngine):
     def notices(self) -> tuple[str, ...]:
         return () if self.interpreted else (UNPROVEN,)
 
-    def settings(self) -> dict[str, str]:
-        return {"cuda_graphs": str(self.device.type == "cuda"), "pdl": str(self.pdl), "float32_products": "ieee"}
+    def settings(self, networks: Sequence[Network], dtype: torch.dtype) -> dict[str, str]:
+        settings = {"cuda_graphs": str(self.device.type == "cuda"), "pdl": str(self.pdl), "float32_products": "ieee"}
+        if self.interpreted:
+            return settings
+        from icot_perf.engines.launches import list_launches
+
+        tiles = self._tuned_tiles()
+        for network in networks:
+            list_launches(network, dtype, tiles, self.pdl)
+        return settings | tiles.describe()
 
     def runner(self, loaded: Sequence[Any], extras: Mapping[str, Tensor], job: Job) -> Runner:
-        from icot_kernels.tiles import GpuTiles, InterpreterTiles
+        from icot_kernels.tiles import InterpreterTiles
         from icot_perf.engines.triton_decoder import TritonDecoder
 
-        tiles = InterpreterTiles() if self.interpreted else GpuTiles()
+        tiles = InterpreterTiles() if self.interpreted else self._tuned_tiles()
         decoders = [TritonDecoder(weights, job, tiles, self.pdl) for weights in loaded]
         return GraphRunner(decoders, extras, job, Capturer(self.device))
+
+    def _tuned_tiles(self) -> Any:
+        from icot_kernels.tuned import TunedTiles, read_table
+
+        return TunedTiles(read_table().entries(torch.cuda.get_device_name(self.device), self.pdl))

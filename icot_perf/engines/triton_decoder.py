@@ -1,6 +1,6 @@
 """A decoder as lists of kernel launches: five a block, and two to pick a token."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import torch
@@ -33,7 +33,11 @@ class _Activations(NamedTuple):
 
 
 class TritonDecoder:
-    def __init__(self, weights: Weights, job: Job, tiles: GpuTiles, pdl: bool) -> None:
+    def __init__(
+        self, weights: Weights, job: Job, tiles: GpuTiles, pdl: bool, launch: Callable[[Launch], None] = Launch.run
+    ) -> None:
+        """Every launch goes through `launch`, so that they can be listed as well as run."""
+        self._launch = launch
         self._weights = weights
         self._banned_id = job.banned_id
         self._tiles = tiles
@@ -60,7 +64,7 @@ class TritonDecoder:
         weights = self._weights
         rows = _Activations(*(buffer[: len(prompt.ids)] for buffer in self._many))
         tables = weights.token_table, weights.position_table
-        embed(prompt.ids, prompt.length, *tables, rows.residual, self._state, self._tiles.embed_rows).run()
+        self._launch(embed(prompt.ids, prompt.length, *tables, rows.residual, self._state, self._tiles.embed_rows))
         for index, (block, cache) in enumerate(zip(weights.blocks, self._cache, strict=True)):
             if edit is not None:
                 last = self._position.long()
@@ -68,7 +72,7 @@ class TritonDecoder:
                 rows.residual.index_copy_(0, last, edited.float())
             tile = self._tiles.attend_prompt(block.attention, cache[0].element_size())
             attention = attend_prompt(rows.qkv, block.attention, *cache, rows.mixed, prompt.length, tile, pdl=self._pdl)
-            _run(self._block_on_many(index, rows, prompt.length, [attention]))
+            self._run(self._block_on_many(index, rows, prompt.length, [attention]))
 
     def append(self, embeddings: Tensor) -> None:
         count = len(embeddings)
@@ -77,7 +81,7 @@ class TritonDecoder:
         x = place(embeddings, self._weights.position_table, positions)
         if count == 1:
             self._one.residual.copy_(x[0])
-            _run(self._blocks)
+            self._run(self._blocks)
             return
         rows = _Activations(*(buffer[:count] for buffer in self._many))
         rows.residual.copy_(x)
@@ -88,7 +92,7 @@ class TritonDecoder:
                 self._attend(index, rows.qkv[row], rows.mixed[row], positions[row : row + 1], pdl=False)
                 for row in range(count)
             ]
-            _run(self._block_on_many(index, rows, length, attention))
+            self._run(self._block_on_many(index, rows, length, attention))
 
     def embed(self, ids: Tensor | int) -> Tensor:
         return self._weights.embed(ids)
@@ -97,17 +101,17 @@ class TritonDecoder:
         return normalize(self._one.residual[None], self._weights.head.norm).to(self._weights.token_table.dtype)
 
     def logits(self) -> Tensor:
-        self._head().run()
+        self._launch(self._head())
         return self.picked_logits[None].clone()
 
     def pick(self, limits: Tensor, outbox: Tensor) -> None:
         tables = self._weights.token_table, self._weights.position_table
-        _run(
+        self._run(
             [self._head(), advance(self._best, self._state, limits, outbox, *tables, self._one.residual, pdl=self._pdl)]
         )
 
     def step(self, span: int, limits: Tensor, outbox: Tensor) -> None:
-        _run(self._blocks)
+        self._run(self._blocks)
         self.pick(limits, outbox)
 
     def _activations(self, *rows: int) -> _Activations:
@@ -119,8 +123,10 @@ class TritonDecoder:
         block, one = self._weights.blocks[index], self._one
 
         def project(x: Tensor, linear: Linear, out: Tensor) -> Launch:
-            options = {"accumulate": out is one.residual, "late_trigger": out is one.qkv}
-            return matvec(x, linear, out, self._tiles.matvec(linear), pdl=self._pdl, **options)
+            tile = self._tiles.matvec(linear)
+            if out is one.qkv:  # attention reads the position and the old cache rows before its wait
+                tile = tile._replace(late_trigger=True)
+            return matvec(x, linear, out, tile, pdl=self._pdl, accumulate=out is one.residual)
 
         return [
             project(one.residual, block.qkv, one.qkv),
@@ -159,7 +165,6 @@ class TritonDecoder:
         tile = self._tiles.matvec(head)
         return matvec(x, head, self.picked_logits, tile, pdl=self._pdl, best=self._best, banned_id=self._banned_id)
 
-
-def _run(launches: Iterable[Launch]) -> None:
-    for launch in launches:
-        launch.run()
+    def _run(self, launches: Iterable[Launch]) -> None:
+        for launch in launches:
+            self._launch(launch)

@@ -104,7 +104,7 @@ def _describe_seat(seat: Seat, ready: ReadyGroup, settings: Settings, bench: Ben
         hidden_passes=entrant.footprint.hidden_passes,
         weights_sha256=entrant.checkpoint.sha256,
         prompts_sha256=entrant.prompts_sha256(),
-        engine_settings=engine.settings(),
+        engine_settings=engine.settings(entrant.checkpoint.networks, getattr(torch, ready.dtype)),
         interpreted=engine.interpreted,
         notices=engine.notices(),
     )
