@@ -57,6 +57,28 @@ class Phases(Record):
     host_ns: int  # what a whole call takes beyond the three above
 
 
+class Kernel(Record):
+    """One kernel in a trace, or on a CPU one operator. No instant counts for two of them."""
+
+    name: str
+    calls: int
+    opening_ns: int  # summed over the traced prefills and hidden passes
+    step_ns: int  # summed over the traced decode steps
+
+
+class Trace(Record):
+    """What the profiler saw of a few uncounted calls. The profiler slows the host, so its times are no latencies."""
+
+    file: str  # for Perfetto, relative to the run folder
+    examples: int
+    steps: int  # decode steps: one for each token but an example's first
+    kernels: tuple[Kernel, ...]  # the costliest first
+    launches_per_token: float  # on a CPU, of operators that no other operator called
+    busy_share: float  # of the calls' time
+    achieved_bytes_per_s: float | None = None  # the weights that a step reads, over `Phases.decode_step_ns`
+    measured_bytes_per_s: float | None = None  # what the device gives on one large buffer
+
+
 class Parity(Record):
     """What one comparison with the reference found."""
 
@@ -94,6 +116,8 @@ class Contender(Record):
     phases: Phases | None = None
     joules_per_example: float | None = None
     joules_unavailable: str | None = None
+    trace: Trace | None = None
+    trace_unavailable: str | None = None
     failure: str | None = None  # why it was given up; it then has no figures
 
 

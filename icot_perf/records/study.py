@@ -56,6 +56,7 @@ class Settings(Record):
     memory_gb: Annotated[float, Meta(gt=0, le=1e6)] | None = None
     clock_tolerance: Annotated[float, Meta(ge=0, le=1)] = 0.02  # how far apart a round's SM clocks may lie
     retries: Annotated[int, Meta(ge=0, le=20)] = 2  # how often an invalid round is measured again
+    trace: bool = False
 
 
 class Study(Record):

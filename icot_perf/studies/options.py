@@ -51,6 +51,7 @@ class Options(TypedDict, total=False):
     memory_gb: float | None
     clock_tolerance: float | None
     retries: int | None
+    trace: bool | None
 
 
 _OF_ONE_ROW = ("method", "prompt", "marker", "eos_count")
