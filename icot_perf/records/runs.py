@@ -120,6 +120,10 @@ class Contender(Record):
     trace_unavailable: str | None = None
     failure: str | None = None  # why it was given up; it then has no figures
 
+    @property
+    def awaits_trace(self) -> bool:
+        return self.trace is None and self.trace_unavailable is None and self.failure is None
+
 
 class Turn(Record):
     group: str
@@ -148,6 +152,10 @@ class Manifest(Record):
     @property
     def finished(self) -> bool:
         return all(turn.finished for turn in self.turns)
+
+    @property
+    def awaits_trace(self) -> bool:
+        return self.study.settings.trace and any(one.awaits_trace for turn in self.turns for one in turn.contenders)
 
 
 class Run(NamedTuple):
