@@ -16,11 +16,13 @@ def profile(
     study: str | os.PathLike[str] | None = None,
     *,
     out: str | os.PathLike[str] | None = None,
+    processes: int | None = None,
     **options: Unpack[Options],
 ) -> Report:
     """Measure a study file, or `model` (and `baseline`) on `task`, or with neither the bundled demo.
 
     The run goes into the folder `out`, by default a new one under runs/; an unfinished run there is resumed.
+    With `processes`, that many runs are made in fresh processes, each in a folder under `out`, for `compare`.
     `options` are the command's flags, with underscores. Bad input raises `InputError`, and a run that cannot be trusted
     `RunError`. A row that fails alone raises nothing: its result has `failure` and no figures.
     """
@@ -28,8 +30,13 @@ def profile(
     folder = Path("runs", f"{datetime.now():%Y%m%d-%H%M%S}-{secrets.token_hex(2)}") if out is None else Path(out)
 
     from icot_perf.analysis.summary import summarize
-    from icot_perf.measuring.run import measure  # imports torch
+    from icot_perf.measuring.processes import measure_in_processes
     from icot_perf.store import read_run
 
-    measure(resolved.study, folder)
+    if processes is not None:
+        return summarize([read_run(run) for run in measure_in_processes(resolved.study, folder, processes)])
+
+    from icot_perf.measuring.trace import measure_and_trace  # imports torch
+
+    measure_and_trace(resolved.study, folder)
     return summarize([read_run(folder)])

@@ -47,6 +47,8 @@ def command(
     rounds: Annotated[int | None, Option(help="How many parts the examples are cut into. Default: 10.")] = None,
     retries: Annotated[int | None, Option(help="How often an invalid round is repeated. Default: 2.")] = None,
     clock_tolerance: Annotated[float | None, Option(help="Of a round's SM clocks. Default: 0.02.")] = None,
+    trace: Annotated[bool | None, Option(help="Add an uncounted trace of each row. Default: off.")] = None,
+    processes: Annotated[int | None, Option(help="Make N runs under --out, each in a fresh process.")] = None,
     out: Annotated[Path | None, Option(help="The run folder; an unfinished run is resumed.")] = None,
     dry_run: Annotated[bool, Option("--dry-run", help="Check everything, show the plan, measure nothing.")] = False,
     json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
@@ -56,15 +58,18 @@ def command(
     if dry_run:
         _print_plan(study, options, json)
         return
-    report = profile(study, out=out, **options)
+    report = profile(study, out=out, processes=processes, **options)
 
     from icot_perf.rendering.data import to_json
     from icot_perf.rendering.terminal import print_report
+    from icot_perf.rendering.traces import trace_lines
 
     if json:
         print(to_json(report))
     else:
         print_report(report)
+        for line in trace_lines(Path(report.runs[0])):
+            print(line)
     if failed := [row for row in report.rows if row.failure]:
         raise RunError(
             "\n".join(f"{row.label!r} failed on {row.task} with {row.engine}. {row.failure}" for row in failed)
@@ -73,7 +78,9 @@ def command(
 
 def _as_typed(flags: dict[str, Any]) -> dict[str, Any]:
     """From what a shell can type to what `profile` takes."""
-    options = {key: value for key, value in flags.items() if key not in ("study", "out", "dry_run", "json")}
+    options = {
+        key: value for key, value in flags.items() if key not in ("study", "out", "processes", "dry_run", "json")
+    }
     options["timing_only"] = options["timing_only"] or None  # an absent flag must not undo a study's setting
     options["engines"] = options["engines"] or None
     for key in ("prompt", "baseline_prompt"):

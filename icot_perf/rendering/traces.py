@@ -1,0 +1,52 @@
+"""A run's trace summaries, for a terminal."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from tabulate import tabulate
+
+from icot_perf.records.runs import Trace
+from icot_perf.rendering.rounding import quantity
+from icot_perf.store import read_manifest
+from icot_perf.text import printable
+
+_KERNELS, _NAME_LENGTH = 6, 60
+
+
+def trace_lines(folder: Path) -> Iterator[str]:
+    manifest = read_manifest(folder)
+    on_cpu = manifest.environment.device == "cpu"
+    for turn in manifest.turns:
+        for contender in turn.contenders:
+            name = f"Trace of {contender.label} ({', '.join(filter(None, (turn.group, turn.task, contender.engine)))})"
+            if contender.trace:
+                yield ""
+                yield printable(f"{name}: {folder / contender.trace.file}")
+                yield from _summary(contender.trace, on_cpu)
+            elif contender.trace_unavailable:
+                yield ""
+                yield printable(f"{name} is unavailable: {contender.trace_unavailable}.")
+
+
+def _summary(trace: Trace, on_cpu: bool) -> Iterator[str]:
+    launches, busy = ("operators", "inside an operator") if on_cpu else ("launches", "the device is busy")
+    yield f"{quantity(trace.launches_per_token)} {launches} a token; {busy} for {trace.busy_share:.0%} of the time."
+    if trace.achieved_bytes_per_s and trace.measured_bytes_per_s:
+        cached = " The caches hold some of them." if trace.achieved_bytes_per_s > trace.measured_bytes_per_s else ""
+        yield (
+            f"A decode step reads weights at {quantity(trace.achieved_bytes_per_s / 1e9)} GB/s; "
+            f"memory gives {quantity(trace.measured_bytes_per_s / 1e9)} GB/s.{cached}"
+        )
+    tokens = trace.examples + trace.steps
+    times_ns = [kernel.opening_ns + kernel.step_ns for kernel in trace.kernels]
+    rows = [
+        (
+            printable(kernel.name)[:_NAME_LENGTH],
+            quantity(kernel.calls / tokens),
+            quantity(time_ns / tokens / 1000),
+            f"{time_ns / sum(times_ns):.0%}",
+        )
+        for kernel, time_ns in zip(trace.kernels[:_KERNELS], times_ns, strict=False)
+    ]
+    headings = ["Operator" if on_cpu else "Kernel", "Calls/token", "us/token", "Share"]
+    yield tabulate(rows, headings, disable_numparse=True, colalign=("left", "right", "right", "right"))
