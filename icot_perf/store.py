@@ -15,38 +15,64 @@ import filelock
 import msgspec
 from msgspec.structs import replace
 
+from icot_perf.commands import notify
 from icot_perf.errors import InputError, RunError
 from icot_perf.records import FORMAT_VERSION, Record
 from icot_perf.records.runs import Manifest, Reading, Run, Sample
+from icot_perf.records.study import Study
 
 MANIFEST, SAMPLES, READINGS = "run.json", "samples.jsonl", "gpu.jsonl"
-_LOCK, _DRAFT = ".lock", ".run.json.new"
+JOBS = "jobs.json"
+_LOCK, _DRAFT = ".lock", ".draft"
 
-Line = TypeVar("Line", bound=Record)
+Stored = TypeVar("Stored", bound=Record)
 
 
 class _Version(msgspec.Struct):
     format_version: int
 
 
+class Jobs(Record):
+    """jobs.json, in a folder that holds one run folder for each group of a study."""
+
+    format_version: int
+    study: Study
+    ids: dict[str, str | None]  # the latest job of each run folder, by its name, in the order of the groups
+
+
 def find_runs(path: Path) -> list[Path]:
     """The run folder at `path`, or those directly under it."""
     if (path / MANIFEST).is_file():
         return [path]
+    if waiting := unstarted_runs(path):
+        notify(f"warning: {path} is unfinished. These groups have not started: {', '.join(waiting)}.")
     if folders := sorted(manifest.parent for manifest in path.glob(f"*/{MANIFEST}")):
         return folders
     found = f"neither it nor a folder directly under it holds a {MANIFEST}" if path.exists() else "it does not exist"
     raise InputError(f"{path} is not a run folder: {found}. Give the folder that `profile` wrote (its --out).")
 
 
+def unstarted_runs(folder: Path) -> list[str]:
+    """The run folders that jobs are still to write under this one."""
+    jobs = read_jobs(folder)
+    return [name for name in jobs.ids if not (folder / name / MANIFEST).is_file()] if jobs else []
+
+
 def read_manifest(folder: Path) -> Manifest:
-    path = folder / MANIFEST
+    return _read(folder / MANIFEST, Manifest)
+
+
+def read_jobs(folder: Path) -> Jobs | None:
+    return _read(folder / JOBS, Jobs) if (folder / JOBS).is_file() else None
+
+
+def _read(path: Path, kind: type[Stored]) -> Stored:
     try:
         content = path.read_bytes()
         version = msgspec.json.decode(content, type=_Version).format_version
         if version != FORMAT_VERSION:
             raise InputError(f"{path} has format version {version}; this release reads {FORMAT_VERSION}. Upgrade.")
-        return msgspec.json.decode(content, type=Manifest)
+        return msgspec.json.decode(content, type=kind)
     except (OSError, UnicodeDecodeError, msgspec.DecodeError) as error:
         raise InputError(f"{path} cannot be read: {error}. Restore it, or measure again.") from error
 
@@ -60,9 +86,9 @@ def read_run(folder: Path) -> Run:
     return Run(str(folder), manifest, samples, _read_lines(folder / READINGS, Reading, manifest.reading_lines))
 
 
-def _read_lines(path: Path, kind: type[Line], count: int) -> list[Line]:
+def _read_lines(path: Path, kind: type[Stored], count: int) -> list[Stored]:
     decoder = msgspec.json.Decoder(kind)
-    lines: list[Line] = []
+    lines: list[Stored] = []
     try:
         with path.open("rb") as file:
             for line in islice(file, count):
@@ -77,29 +103,48 @@ def _read_lines(path: Path, kind: type[Line], count: int) -> list[Line]:
 @contextmanager
 def hold(folder: Path) -> Iterator[Manifest | None]:
     """Keep other processes out of a folder, and give the manifest of the run already in it, if any."""
+    with _locked(folder, MANIFEST):
+        yield read_manifest(folder) if (folder / MANIFEST).exists() else None
+
+
+@contextmanager
+def hold_jobs(folder: Path) -> Iterator[Jobs | None]:
+    """As `hold`, for a folder of jobs."""
+    with _locked(folder, JOBS):
+        yield read_jobs(folder)
+
+
+@contextmanager
+def _locked(folder: Path, own_file: str) -> Iterator[None]:
     lock = filelock.FileLock(folder / _LOCK, timeout=0)
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        if not (folder / MANIFEST).exists() and (strangers := _strangers(folder)):
-            raise InputError(f"{folder} holds {strangers[0]} and is not a run folder. Give --out a new folder.")
+        if not (folder / own_file).exists():
+            _require_unused(folder)
         lock.acquire()
     except filelock.Timeout as error:
         raise InputError(f"Another process is writing to {folder}. Wait for it, or give another --out.") from error
     except OSError as error:
         raise InputError(f"{folder} cannot be used as a run folder: {error.strerror}. Give another --out.") from error
     try:
-        yield read_manifest(folder) if (folder / MANIFEST).exists() else None
+        yield
     finally:
         lock.release()
 
 
-def _strangers(folder: Path) -> list[str]:
-    """What a folder holds beyond the leavings of a run that died before its first manifest."""
-    return sorted(
-        path.name
-        for path in folder.iterdir()
-        if not path.name.startswith(".") and not (path.name in (SAMPLES, READINGS) and path.stat().st_size == 0)
-    )
+def _require_unused(folder: Path) -> None:
+    """Only hidden files may be there, and the empty ones of a run that died before its first manifest."""
+    for name, how in ((JOBS, "with"), (MANIFEST, "without")):
+        if (folder / name).exists():
+            raise InputError(f"{folder} was started {how} --launcher slurm. Do the same again, or give another --out.")
+    for path in sorted(folder.iterdir()):
+        if not path.name.startswith(".") and not (path.name in (SAMPLES, READINGS) and path.stat().st_size == 0):
+            raise InputError(f"{folder} holds {path.name} and is not a run folder. Give --out a new folder.")
+
+
+def write_jobs(folder: Path, jobs: Jobs) -> None:
+    with writing_to(folder):
+        _replace(folder / JOBS, jobs)
 
 
 class RunWriter:
@@ -107,7 +152,7 @@ class RunWriter:
 
     def __init__(self, folder: Path, manifest: Manifest) -> None:
         self.folder = folder
-        with self._writing():
+        with writing_to(folder):
             for name, count in ((SAMPLES, manifest.sample_lines), (READINGS, manifest.reading_lines)):
                 with (folder / name).open("a+b") as file:
                     file.seek(0)
@@ -122,25 +167,31 @@ class RunWriter:
             reading_lines=manifest.reading_lines + len(readings),
         )
         encoder = msgspec.json.Encoder()
-        with self._writing():
-            self._write(SAMPLES, "ab", encoder.encode_lines(samples))
-            self._write(READINGS, "ab", encoder.encode_lines(readings))
-            self._write(_DRAFT, "wb", msgspec.json.format(encoder.encode(manifest)) + b"\n")
-            (self.folder / _DRAFT).replace(self.folder / MANIFEST)
+        with writing_to(self.folder):
+            _write(self.folder / SAMPLES, "ab", encoder.encode_lines(samples))
+            _write(self.folder / READINGS, "ab", encoder.encode_lines(readings))
+            _replace(self.folder / MANIFEST, manifest)
         self.manifest = manifest
 
-    def _write(self, name: str, mode: str, content: bytes) -> None:
-        with (self.folder / name).open(mode) as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
 
-    @contextmanager
-    def _writing(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise RunError(
-                f"Writing to {self.folder} failed: {error.strerror}. Every whole round is kept. "
-                f"Make room, then run the same command with --out {self.folder} to go on."
-            ) from error
+def _replace(path: Path, record: Record) -> None:
+    _write(path.with_name(_DRAFT), "wb", msgspec.json.format(msgspec.json.encode(record)) + b"\n")
+    path.with_name(_DRAFT).replace(path)
+
+
+def _write(path: Path, mode: str, content: bytes) -> None:
+    with path.open(mode) as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+@contextmanager
+def writing_to(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise RunError(
+            f"Writing to {folder} failed: {error.strerror}. Every whole round is kept. "
+            f"Make room, then run the same command with --out {folder} to go on."
+        ) from error

@@ -1,9 +1,10 @@
 """The plan of a study, checked in full, with no weights loaded and nothing written."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from icot_perf.analysis.schedule import round_examples
 from icot_perf.measuring.devices import open_bench
+from icot_perf.measuring.entrants import ReadyGroup
 from icot_perf.measuring.run import cut_turns, seat_study
 from icot_perf.measuring.turns import PlannedTurn, Seat
 from icot_perf.records import Record
@@ -33,13 +34,27 @@ class PlannedRow(Record):
 class Plan(Record):
     device: str
     rows: tuple[PlannedRow, ...]
+    sbatch: tuple[str, ...] | None = None  # the options of each job, if there are jobs
 
 
 def plan_study(study: Study) -> Plan:
     with open_bench(study.settings) as bench:
         turns = cut_turns(study, seat_study(study, bench), bench)
-    rows = (_row(index, turn, seat, study) for index, turn in enumerate(turns) for seat in turn.seats)
-    return Plan(str(bench.device), tuple(rows))
+    return Plan(str(bench.device), _rows(turns, study))
+
+
+def plan_jobs(study: Study, groups: Sequence[ReadyGroup], sbatch: Sequence[str]) -> Plan:
+    """Only a job meets the device, so engines stand as they were asked for, and no group is cut into turns yet."""
+    engines = dict.fromkeys(study.settings.engines)
+    turns = [
+        PlannedTurn(ready, tuple(Seat(entrant, engine) for entrant in ready.entrants for engine in engines))
+        for ready in groups
+    ]
+    return Plan(study.settings.device, _rows(turns, study), tuple(sbatch))
+
+
+def _rows(turns: Sequence[PlannedTurn], study: Study) -> tuple[PlannedRow, ...]:
+    return tuple(_row(index, turn, seat, study) for index, turn in enumerate(turns) for seat in turn.seats)
 
 
 def _row(index: int, turn: PlannedTurn, seat: Seat, study: Study) -> PlannedRow:
@@ -70,11 +85,15 @@ def _row(index: int, turn: PlannedTurn, seat: Seat, study: Study) -> PlannedRow:
 
 
 def plan_lines(plan: Plan) -> Iterator[str]:
+    if plan.sbatch is not None:
+        yield f"One Slurm job for each group: sbatch {' '.join(plan.sbatch)}"
     turn = None
     for row in plan.rows:
         if row.turn != turn:
             turn = row.turn
-            heading = ", ".join(filter(None, (row.group, row.task)))
+            turns = sorted({other.turn for other in plan.rows if (other.group, other.task) == (row.group, row.task)})
+            part = f"turn {turns.index(turn) + 1} of {len(turns)}" * (len(turns) > 1)
+            heading = ", ".join(filter(None, (row.group, row.task, part)))
             yield f"{heading}: {row.examples} examples in {row.rounds} rounds, {row.dtype} on {plan.device}"
         yield f"  {row.label}{' (baseline)' * row.is_baseline}: {row.method} on {row.engine}, {row.model}"
         stop = f"at EOS number {row.eos_count} or " * (not row.timing_only) + f"after {row.max_new_tokens} tokens"

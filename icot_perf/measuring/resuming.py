@@ -22,14 +22,34 @@ def check_open(folder: Path, stored: Manifest, study: Study) -> None:
         )
     if stored.rejected:
         raise InputError(f"{folder} holds a run that failed the parity gate. Give another --out.")
-    _require_same(folder, "the study", stored.study, study)
+    check_study(folder, stored.study, study)
+
+
+def check_study(folder: Path, stored: Study, study: Study) -> None:
+    _require_same(folder, "the study", stored, study)
+
+
+def check_inputs(folder: Path, stored: Manifest, ready: ReadyGroup) -> None:
+    """The checks that need no device."""
+    entrants = {entrant.row.label: entrant for entrant in ready.entrants}
+    for turn in _turns_of(stored, ready):
+        _require_same(folder, f"the data of {turn.task}", turn.data_sha256[:12], ready.task.sha256()[:12])
+        for was in turn.contenders:
+            now = entrants[was.label]
+            _require_same(folder, f"the weights of {was.label!r}", was.weights_sha256[:12], now.checkpoint.sha256[:12])
+            _require_same(folder, f"the prompts of {was.label!r}", was.prompts_sha256[:12], now.prompts_sha256()[:12])
+
+
+def _turns_of(stored: Manifest, ready: ReadyGroup) -> list[Turn]:
+    return [turn for turn in stored.turns if (turn.group, turn.task) == (ready.group.label, ready.group.task)]
 
 
 def stored_turns(folder: Path, stored: Manifest, seated: Sequence[tuple[ReadyGroup, list[Seat]]]) -> list[PlannedTurn]:
     """The turns as they were first cut, whatever memory is free now."""
     plans = []
     for ready, seats in seated:
-        turns = [turn for turn in stored.turns if (turn.group, turn.task) == (ready.group.label, ready.group.task)]
+        check_inputs(folder, stored, ready)
+        turns = _turns_of(stored, ready)
         engines = {contender.engine for turn in turns for contender in turn.contenders}
         _require_same(
             folder, "the engine", " and ".join(sorted(engines)), " and ".join(sorted({s.engine for s in seats}))
@@ -41,19 +61,21 @@ def stored_turns(folder: Path, stored: Manifest, seated: Sequence[tuple[ReadyGro
 
 def check_unchanged(folder: Path, stored: Manifest, environment: Environment, turns: Sequence[Turn]) -> None:
     _require_same(folder, "the device", _device(stored.environment), _device(environment))
+    _require_same(folder, "a library", _software(stored.environment), _software(environment))
     for old, new in zip(stored.turns, turns, strict=True):
-        _require_same(folder, f"the data of {old.task}", old.data_sha256[:12], new.data_sha256[:12])
         for was, now in zip(old.contenders, new.contenders, strict=True):
-            _require_same(folder, f"the weights of {was.label!r}", was.weights_sha256[:12], now.weights_sha256[:12])
-            _require_same(folder, f"the prompts of {was.label!r}", was.prompts_sha256[:12], now.prompts_sha256[:12])
-            for field in ("interpreted", "engine_settings", "hidden_passes", "marker", "rule"):
+            for field in ("interpreted", "engine_settings", "hidden_passes", "marker", "last_marker", "rule"):
                 _require_same(folder, f"the {field} of {was.label!r}", getattr(was, field), getattr(now, field))
 
 
 def _device(environment: Environment) -> dict[str, Any]:
     uuid = environment.card.uuid if environment.card else None
-    hardware = {"name": environment.device_name, "uuid": uuid, "threads": environment.threads}
-    return hardware | environment.versions | environment.numeric_flags
+    threads = environment.threads if environment.device == "cpu" else None  # a job may well get other cores next time
+    return {"name": environment.device_name, "uuid": uuid, "threads": threads}
+
+
+def _software(environment: Environment) -> dict[str, Any]:
+    return environment.versions | environment.numeric_flags
 
 
 def _require_same(folder: Path, what: str, old: object, new: object) -> None:

@@ -1,5 +1,6 @@
 """Measuring one turn: set-up and the parity gate, the rounds, then the closing check and the probes."""
 
+import errno
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -50,6 +51,9 @@ class TurnInProgress:
                     contestant = Contestant(seat, self._plan.ready, self._settings, self._bench, loaded)
                     self._update(position, setup_s=contestant.setup_s, parity_before=contestant.opening_parity())
                     self._live[position] = contestant
+                if self._turn.rounds_done and (failure := self._turn.contenders[position].failure):
+                    # It has run here before, so the cause will pass, and giving it up would cost its rounds.
+                    raise RunError(f"{contender.label!r} cannot be set up again. {failure} {self._way_on()}")
         self._commit()
         for position, contestant in list(self._live.items()):
             with self._giving_up(position):
@@ -106,12 +110,19 @@ class TurnInProgress:
             raise
         except Exception as error:  # whatever it is, the other rows are worth having
             self._live.pop(position, None)
+            if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):  # a compiler's cache
+                raise RunError(f"A disk is full: {error}. Make room. {self._way_on()}") from error
             self._update(position, failure=_explain(error))
             if self._bench.device.type == "cuda":
                 try:
                     torch.cuda.synchronize(self._bench.device)
                 except RuntimeError:
-                    raise RunError(f"The device can run nothing more: {_explain(error)}") from error
+                    self._commit()  # so that the next process leaves this row out
+                    found = f"{self._turn.contenders[position].label!r} failed, and took the device with it"
+                    raise RunError(f"{found}. {_explain(error)} {self._way_on()}") from error
+
+    def _way_on(self) -> str:
+        return f"Every whole round is kept: the same command with --out {self._writer.folder} goes on."
 
     def _remember(self, samples: Sequence[Sample]) -> None:
         for sample in samples:

@@ -2,12 +2,15 @@
 
 import os
 import secrets
+from collections.abc import Mapping
 from datetime import datetime
 from pathlib import Path
 from typing import Unpack
 
+from msgspec.structs import replace
+
 from icot_perf.analysis.results import Report
-from icot_perf.studies.options import Options, resolve_study
+from icot_perf.studies.options import Options, resolve_study, slurm_options
 
 __all__ = ["profile"]
 
@@ -17,22 +20,32 @@ def profile(
     *,
     out: str | os.PathLike[str] | None = None,
     processes: int | None = None,
+    launcher: str = "local",
+    slurm: Mapping[str, str | int | bool] | None = None,
     **options: Unpack[Options],
 ) -> Report:
     """Measure a study file, or `model` (and `baseline`) on `task`, or with neither the bundled demo.
 
     The run goes into the folder `out`, by default a new one under runs/; an unfinished run there is resumed.
     With `processes`, that many runs are made in fresh processes, each in a folder under `out`, for `compare`.
+    With `launcher="slurm"`, each group is a job with the sbatch options `slurm`, in a folder under `out`; the call
+    waits for all, and if a job fails, the report holds the others and is not `finished`.
     `options` are the command's flags, with underscores. Bad input raises `InputError`, and a run that cannot be trusted
     `RunError`. A row that fails alone raises nothing: its result has `failure` and no figures.
     """
     resolved = resolve_study(study, options)
+    sbatch = slurm_options(resolved, launcher, slurm, processes)
     folder = Path("runs", f"{datetime.now():%Y%m%d-%H%M%S}-{secrets.token_hex(2)}") if out is None else Path(out)
 
     from icot_perf.analysis.summary import summarize
     from icot_perf.measuring.processes import measure_in_processes
     from icot_perf.store import read_run
 
+    if sbatch is not None:
+        from icot_perf.measuring.jobs import launch  # imports torch
+
+        report = summarize(launch(resolved.study, sbatch, folder))
+        return replace(report, finished=report.finished and len(report.runs) == len(resolved.study.groups))
     if processes is not None:
         return summarize([read_run(run) for run in measure_in_processes(resolved.study, folder, processes)])
 

@@ -1,7 +1,7 @@
 """The flags of `profile`."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, cast
 
 import msgspec
 import typer
@@ -9,7 +9,8 @@ from typer import Option
 
 from icot_perf.errors import RunError
 from icot_perf.profile import profile
-from icot_perf.studies.options import resolve_study
+from icot_perf.records.study import Study
+from icot_perf.studies.options import Options, resolve_study, slurm_options
 from icot_perf.text import printable
 
 
@@ -49,16 +50,20 @@ def command(
     clock_tolerance: Annotated[float | None, Option(help="Of a round's SM clocks. Default: 0.02.")] = None,
     trace: Annotated[bool | None, Option(help="Add an uncounted trace of each row. Default: off.")] = None,
     processes: Annotated[int | None, Option(help="Make N runs under --out, each in a fresh process.")] = None,
+    launcher: Annotated[str, Option(help="local, or slurm for one job a group.")] = "local",
+    slurm: Annotated[list[str] | None, Option(metavar="KEY=VALUE", help="An option of sbatch. Repeatable.")] = None,
     out: Annotated[Path | None, Option(help="The run folder; an unfinished run is resumed.")] = None,
     dry_run: Annotated[bool, Option("--dry-run", help="Check everything, show the plan, measure nothing.")] = False,
     json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Measure accuracy and normalised batch-1 speed, from the same calls."""
     options = _as_typed(locals())
+    sbatch = dict(map(_sbatch_option, slurm or ()))
     if dry_run:
-        _print_plan(study, options, json)
+        resolved = resolve_study(study, cast(Options, options))
+        _print_plan(resolved.study, slurm_options(resolved, launcher, sbatch, processes), json)
         return
-    report = profile(study, out=out, processes=processes, **options)
+    report = profile(study, out=out, processes=processes, launcher=launcher, slurm=sbatch, **options)
 
     from icot_perf.rendering.data import to_json
     from icot_perf.rendering.terminal import print_report
@@ -68,19 +73,20 @@ def command(
         print(to_json(report))
     else:
         print_report(report)
-        for line in trace_lines(Path(report.runs[0])):
-            print(line)
+        for run in report.runs[:1] if processes else report.runs:
+            for line in trace_lines(Path(run)):
+                print(line)
     if failed := [row for row in report.rows if row.failure]:
         raise RunError(
             "\n".join(f"{row.label!r} failed on {row.task} with {row.engine}. {row.failure}" for row in failed)
         )
+    if not report.finished:
+        raise RunError("Not every job finished. The same command with the same --out submits the rest again.")
 
 
 def _as_typed(flags: dict[str, Any]) -> dict[str, Any]:
     """From what a shell can type to what `profile` takes."""
-    options = {
-        key: value for key, value in flags.items() if key not in ("study", "out", "processes", "dry_run", "json")
-    }
+    options = {key: value for key, value in flags.items() if key in Options.__annotations__}
     options["timing_only"] = options["timing_only"] or None  # an absent flag must not undo a study's setting
     options["engines"] = options["engines"] or None
     for key in ("prompt", "baseline_prompt"):
@@ -90,10 +96,15 @@ def _as_typed(flags: dict[str, Any]) -> dict[str, Any]:
     return options
 
 
-def _print_plan(study: Path | None, options: Any, json: bool) -> None:
-    resolved = resolve_study(study, options)
+def _sbatch_option(text: str) -> tuple[str, str | bool]:
+    """A bare KEY is a flag, and KEY=false takes one away."""
+    key, equals, value = text.partition("=")
+    return key, {"true": True, "false": False}.get(value, value) if equals else True
 
+
+def _print_plan(study: Study, sbatch: dict[str, Any] | None, json: bool) -> None:
     from icot_perf.measuring.dry_run import plan_lines, plan_study
+    from icot_perf.measuring.jobs import plan_launch
 
-    plan = plan_study(resolved.study)
+    plan = plan_study(study) if sbatch is None else plan_launch(study, sbatch)
     print(msgspec.json.encode(plan).decode() if json else "\n".join(map(printable, plan_lines(plan))))

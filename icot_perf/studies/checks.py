@@ -1,14 +1,16 @@
 """Checking what the user typed against the records' types, with messages that name the place."""
 
 from collections.abc import Iterable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_args
 
 import msgspec
 
 from icot_perf.errors import InputError
+from icot_perf.records.study import Dtype, Rule
 from icot_perf.text import suggestion
 
 Value = TypeVar("Value")
+_CHOICES = {"dtype": get_args(Dtype), "rule": get_args(Rule)}
 
 
 def check_keys(keys: Iterable[str], known: Iterable[str], where: str) -> None:
@@ -23,5 +25,16 @@ def convert(value: Any, kind: type[Value], where: str) -> Value:
         return msgspec.convert(value, kind)
     except msgspec.ValidationError as error:
         fault, _, key = str(error).partition(" - at `$")
-        place = f"{where}, {key.strip('.`')}" if key else where
-        raise InputError(f"{place}: {fault}. See docs/studies.md for what it takes.") from error
+        key = key.strip(".`")
+        remedy = f"Choose from: {', '.join(_CHOICES[key])}" if key in _CHOICES else "See docs/studies.md"
+        raise InputError(f"{', '.join(filter(None, (where, key)))}: {fault}. {remedy}.") from error
+
+
+def convert_values(table: object, kind: Any, where: str) -> dict[str, Any]:
+    """A table whose keys are the user's own, which msgspec's messages would not name."""
+    return {key: convert(value, kind, f"{where}, {key}") for key, value in convert(table, dict, where).items()}
+
+
+def as_list(value: object) -> object:
+    """One name stands for a list of it."""
+    return [value] if isinstance(value, str) else value

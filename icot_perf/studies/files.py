@@ -4,19 +4,22 @@ import itertools
 import math
 import re
 import tomllib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 from icot_perf.errors import InputError
-from icot_perf.records.study import Group, Row, Settings, Study
-from icot_perf.studies.checks import check_keys, convert
+from icot_perf.records.study import Dtype, Group, Row, Settings, Study
+from icot_perf.studies.checks import as_list, check_keys, convert, convert_values
 from icot_perf.studies.paths import method_path, model_path, task_path
 from icot_perf.text import suggestion
 
 STUDY_VERSION = 1
 MAX_BYTES, MAX_ROWS = 2**20, 5000
 _ROW_SETTINGS = tuple(field for field in Row.__struct_fields__ if field != "series")
+_SETTINGS = (*Settings.__struct_fields__, "format_version", "dtype")
+_GROUP_KEYS = ("label", "baseline", "dtype", "tasks", "rows")
+_ROW_KEYS = (*_ROW_SETTINGS, "tasks", "sweep")
 _TEMPLATES = ("label", "model", "base")  # where {task} and a sweep's keys are filled in
 _PLACEHOLDER = re.compile(r"\{(\w+)\}")
 
@@ -26,27 +29,33 @@ Table = dict[str, Any]
 class StudyFile(NamedTuple):
     study: Study
     slurm: dict[str, str | int | bool]  # sbatch's options
+    swept: frozenset[str] = frozenset()  # the keys of all sweeps, whose values stand in labels
 
 
 def read_study(path: Path) -> StudyFile:
     document, where = _parse(path), str(path)
-    check_keys(document, [*Settings.__struct_fields__, "format_version", "dtype", "tasks", "groups", "slurm"], where)
+    _check_keys(document, [*_SETTINGS, "tasks", "groups", "slurm"], where)
     if (version := document.pop("format_version", STUDY_VERSION)) != STUDY_VERSION:
-        raise InputError(f"{path} has format version {version!r}; this release reads {STUDY_VERSION}. Upgrade.")
-    tasks = convert(document.pop("tasks", {}), dict[str, str], f"{where}, [tasks]")
+        found = f"{path} has format_version {version!r}, and this release reads {STUDY_VERSION}"
+        raise InputError(f"{found}. Correct it, or upgrade.")
+    tasks = convert_values(_without_settings(document.pop("tasks", {}), f"{where}, [tasks]"), str, f"{where}, [tasks]")
     tables = convert(document.pop("groups", []), list[Table], f"{where}, [[groups]]")
-    slurm = convert(document.pop("slurm", {}), dict[str, str | int | bool], f"{where}, [slurm]")
+    slurm = convert_values(document.pop("slurm", {}), str | int | bool, f"{where}, [slurm]")
     if not tasks or not tables:
         raise InputError(f"{path} has no {'[[groups]]' if tasks else '[tasks]'}. See docs/studies.md for an example.")
     folder, dtype = path.absolute().parent, document.pop("dtype", None)
+    if dtype is not None and dtype not in get_args(Dtype):
+        raise InputError(f"{where}: there is no dtype {dtype!r}. Choose from: {', '.join(get_args(Dtype))}.")
+    if "engines" in document:
+        document["engines"] = as_list(document["engines"])
     sources = {label: task_path(source, folder) for label, source in tasks.items()}
     groups: list[Group] = []
+    counter = itertools.count(1)
     for number, table in enumerate(tables, 1):
-        groups += _groups({"dtype": dtype} | table, sources, folder, f"{where}, group {number}")
-        if sum(len(group.rows) for group in groups) > MAX_ROWS:
-            raise InputError(f"{path} has more than {MAX_ROWS:,} rows. Split it into several studies.")
+        groups += _groups({"dtype": dtype} | table, sources, folder, counter, f"{where}, group {number}")
     _refuse_repeats([(group.label, group.task) for group in groups], f"{where} has two groups")
-    return StudyFile(Study(convert(document, Settings, where), tuple(groups)), slurm)
+    swept = frozenset(key for table in tables for row in table["rows"] for key in row.get("sweep", ()))
+    return StudyFile(Study(convert(document, Settings, where), tuple(groups)), slurm, swept)
 
 
 def _parse(path: Path) -> Table:
@@ -64,18 +73,36 @@ def _parse(path: Path) -> Table:
         raise InputError(f"{path} is not valid TOML: {error}. Correct that line.") from error
 
 
-def _groups(table: Table, sources: dict[str, str], folder: Path, where: str) -> Iterator[Group]:
-    """One for each of the table's tasks that any of its rows runs."""
-    check_keys(table, ["label", "baseline", "dtype", "tasks", "rows"], where)
+def _check_keys(table: Table, known: Sequence[str], where: str) -> None:
+    """TOML gives a key to the last heading above it, so a good key easily lands in the wrong table."""
+    homes = {"at the top of the file": _SETTINGS, "under [[groups]]": _GROUP_KEYS, "under [[groups.rows]]": _ROW_KEYS}
+    for key in (key for key in table if key not in known):
+        if places := [place for place, keys in homes.items() if key in keys]:
+            raise InputError(f"{where}: {key!r} does not belong here. Put it {' or '.join(places)}.")
+        check_keys([key], known, where)
+
+
+def _without_settings(tasks: object, where: str) -> object:
+    if isinstance(tasks, dict):
+        _check_keys(tasks, [label for label in tasks if label not in _SETTINGS], where)
+    return tasks
+
+
+def _groups(table: Table, sources: dict[str, str], folder: Path, counter: Iterator[int], where: str) -> Iterator[Group]:
+    """One for each of the table's tasks that any of its rows runs. `counter` counts the whole study's rows."""
+    _check_keys(table, _GROUP_KEYS, where)
     row_tables = convert(table.pop("rows", []), list[Table], f"{where}, rows")
     if not row_tables:
         raise InputError(f"{where} has no rows. Add a [[groups.rows]] with a label and a model.")
     rows: dict[str, list[Row]] = {task: [] for task in _chosen_tasks(table, list(sources), where)}
     for number, row in enumerate(row_tables, 1):
         place = f"{where}, row {number}"
-        check_keys(row, [*_ROW_SETTINGS, "tasks", "sweep"], place)
+        _check_keys(row, _ROW_KEYS, place)
         for task in _chosen_tasks(row, list(rows), place):
-            rows[task] += _swept_rows(row, task, folder, place)
+            for swept in _swept_rows(row, task, folder, place):
+                if next(counter) > MAX_ROWS:
+                    raise InputError(f"{place} takes the study past {MAX_ROWS:,} rows. Split it into several.")
+                rows[task].append(swept)
     for task in filter(rows.get, rows):
         fields = {"label": "", **table, "task": task, "source": sources[task], "rows": rows[task]}
         group = convert(fields, Group, where)
@@ -88,7 +115,7 @@ def _groups(table: Table, sources: dict[str, str], folder: Path, where: str) -> 
 
 
 def _chosen_tasks(table: Table, available: list[str], where: str) -> list[str]:
-    chosen = convert(table.pop("tasks", available), list[str], f"{where}, tasks")
+    chosen = convert(as_list(table.pop("tasks", available)), list[str], f"{where}, tasks")
     if not chosen:
         raise InputError(f"{where} has an empty list of tasks. Name some, or remove the key to run all.")
     for task in chosen:
@@ -100,7 +127,9 @@ def _chosen_tasks(table: Table, available: list[str], where: str) -> list[str]:
 def _swept_rows(table: Table, task: str, folder: Path, where: str) -> Iterator[Row]:
     """A row for each combination of the sweep's values. A key is a setting, or a {placeholder} in the model's path."""
     fields = dict(table)
-    sweep = convert(fields.pop("sweep", {}), dict[str, list[str | int | float | bool]], f"{where}, sweep")
+    sweep = convert_values(fields.pop("sweep", {}), list[str | int | float | bool], f"{where}, sweep")
+    if twice := [key for key in sweep if key in fields]:
+        raise InputError(f"{where} both sets and sweeps {twice[0]!r}. Keep one of the two.")
     used = [name for key in ("model", "base") for name in _PLACEHOLDER.findall(str(fields.get(key)))]
     check_keys(sweep, [key for key in [*_ROW_SETTINGS, *used] if key not in ("label", "task")], f"{where}, sweep")
     if not 0 < math.prod(map(len, sweep.values())) <= MAX_ROWS:
@@ -112,7 +141,10 @@ def _swept_rows(table: Table, task: str, folder: Path, where: str) -> Iterator[R
             filled[key] = _fill(filled[key], point | {"task": task})
         if point and isinstance(label := fields.get("label"), str):
             unnamed = ", ".join(f"{key}={value}" for key, value in point.items() if f"{{{key}}}" not in label)
-            filled |= {"series": label, "label": f"{filled['label']} ({unnamed})" if unnamed else filled["label"]}
+            filled |= {
+                "series": _fill(label, {"task": task}),
+                "label": f"{filled['label']} ({unnamed})" if unnamed else filled["label"],
+            }
         for key, resolve in (("model", model_path), ("base", model_path), ("method", method_path)):
             if isinstance(filled.get(key), str):
                 filled[key] = resolve(filled[key], folder)

@@ -9,10 +9,11 @@ from msgspec.structs import asdict
 
 from icot_perf.errors import InputError
 from icot_perf.records.study import METHOD_SETTINGS, Group, Row, Settings, Study
-from icot_perf.studies.checks import check_keys, convert
+from icot_perf.studies.checks import check_keys, convert, convert_values
 from icot_perf.studies.files import StudyFile, read_study
 from icot_perf.studies.paths import method_path, model_path, task_path
 from icot_perf.tasks.sources import task_label
+from icot_perf.text import suggestion
 
 DEMO = Path(__file__).parents[1] / "demo" / "study.toml"
 Name = str | os.PathLike[str]
@@ -57,6 +58,7 @@ class Options(TypedDict, total=False):
 _OF_ONE_ROW = ("method", "prompt", "marker", "eos_count")
 _OF_THE_PAIR = ("model", "baseline", "task", *_OF_ONE_ROW, *(f"baseline_{key}" for key in _OF_ONE_ROW))
 _OF_EVERY_ROW = ("base", "max_new_tokens", "rule", "timing_only")
+_LAUNCHERS = ("local", "slurm")
 _WHERE = "The options"
 
 
@@ -71,8 +73,24 @@ def resolve_study(path: Name | None, options: Options) -> StudyFile:
     of_the_pair = [key for key in _OF_THE_PAIR if key in given]
     if path is not None and of_the_pair:
         raise InputError(f"{_flag(of_the_pair[0])} cannot be given with a study file. Set it in {path}.")
-    study, slurm = StudyFile(_pair(given), {}) if of_the_pair else read_study(Path(DEMO if path is None else path))
-    return StudyFile(_overridden(study, given), slurm)
+    file = StudyFile(_pair(given), {}) if of_the_pair else read_study(Path(DEMO if path is None else path))
+    if swept := [key for key in (*_OF_EVERY_ROW, *METHOD_SETTINGS) if key in given and key in file.swept]:
+        raise InputError(f"{path} sweeps {swept[0]}, so {_flag(swept[0])} would make its labels false. Edit the sweep.")
+    return file._replace(study=_overridden(file.study, given))
+
+
+def slurm_options(file: StudyFile, launcher: str, given: object, processes: int | None) -> dict[str, Any] | None:
+    """sbatch's options, the given ones over the file's. None if the study is to be measured on this machine."""
+    if launcher not in _LAUNCHERS:
+        raise InputError(f"There is no launcher {launcher!r}. {suggestion(str(launcher), _LAUNCHERS)}")
+    if launcher == "local":
+        if given:
+            raise InputError("--slurm needs --launcher slurm. Add that, or remove the flag.")
+        return None
+    if processes is not None:
+        raise InputError("--processes cannot be given with --launcher slurm. Launch once for each repeat.")
+    options = [*file.slurm.items(), *convert_values(given or {}, str | int | bool, f"{_WHERE}, slurm").items()]
+    return {key.removeprefix("--").replace("_", "-"): value for key, value in options}
 
 
 def _pair(given: dict[str, Any]) -> Study:

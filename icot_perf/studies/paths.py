@@ -3,6 +3,7 @@
 import os
 from pathlib import Path
 
+from icot_perf.errors import InputError
 from icot_perf.tasks.sources import is_named
 
 
@@ -23,4 +24,10 @@ def method_path(name: str, folder: Path) -> str:
 
 
 def _absolute(name: str, folder: Path) -> str:
-    return os.path.realpath(folder / os.path.expanduser(name))  # noqa: PTH111 (Path.expanduser raises on "~typo")
+    """A link to a file keeps its own name: in DVC's or the hub's cache, its target has no suffix and no neighbours."""
+    if "\0" in name:
+        raise InputError(f"The path {name!r} holds a null character. Remove it.")
+    path = folder / os.path.expanduser(name)  # noqa: PTH111 (Path.expanduser raises on "~typo")
+    if os.path.isfile(path):  # noqa: PTH113 (Path.is_file raises on a name that is too long)
+        return str(Path(os.path.realpath(path.parent), path.name))
+    return os.path.realpath(path)
