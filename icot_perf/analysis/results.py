@@ -57,6 +57,7 @@ class Result(Record):
     joules_per_example: float | None = None
     speedup_over_hf: float | None = None
     agree_with_hf: int | None = None  # outputs, of n, with the same tokens as this row on `hf`
+    series: str | None = None  # shared by the rows of one sweep
     failure: str | None = None
     notes: tuple[Note, ...] = ()
 

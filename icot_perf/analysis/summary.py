@@ -39,8 +39,9 @@ def _results(run: Run) -> Iterator[Result]:
         turns = len({row.turn_index for rows in group.values() for row in rows})
         # Turns follow the study's groups, but not its rows: the baseline is in the first turn wherever it is listed.
         places = {row.label: place for place, row in enumerate(planned.get(name, ()))}
+        series = {row.label: row.series for row in planned.get(name, ())}
         for key in sorted(group, key=lambda key: places.get(key[0], len(places))):
-            yield _result(run, _first_sound(group[key]), group, turns)
+            yield replace(_result(run, _first_sound(group[key]), group, turns), series=series.get(key[0]))
 
 
 def _first_sound(rows: Sequence[Measurement]) -> Measurement:

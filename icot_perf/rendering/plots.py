@@ -1,6 +1,7 @@
 """What each figure draws. Shape, fill and dash tell rows apart as well as colour does, so greyscale loses nothing."""
 
 import textwrap
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import cache
 from itertools import groupby
@@ -84,10 +85,21 @@ def accuracy_against_speed(title: str, series: Sequence[Series]) -> Figure:
             capsize=1.5,
             **_look(look, dashed=False),
         )
+    for points in _curves([one.evidence.result for one in series]):
+        axes.plot(*zip(*points, strict=True), color="0.45", linewidth=0.9, zorder=1)
     axes.axvline(1, color="0.6", linewidth=0.6, zorder=0)
     axes.set(xlabel="Speed, relative to the baseline", ylabel="Accuracy", ylim=(-0.05, 1.05))
     axes.set_xlim(0, 1.08 * axes.get_xlim()[1])
     return figure
+
+
+def _curves(rows: Sequence[Result]) -> list[list[tuple[float | None, float | None]]]:
+    """The points of each sweep, in the order of its values."""
+    sweeps = defaultdict(list)
+    for row in rows:
+        if row.series is not None:
+            sweeps[row.run, row.series].append((row.speed_normalized, row.accuracy))
+    return [points for points in sweeps.values() if len(points) > 1]
 
 
 def latency_distributions(title: str, series: Sequence[Series]) -> Figure:
