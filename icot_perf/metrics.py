@@ -1,5 +1,6 @@
 """The paper's two numbers in one call, for a training or evaluation script."""
 
+import copy
 import os
 import tempfile
 from collections.abc import Iterable
@@ -38,7 +39,7 @@ def compute_metrics(
     verdicts = score_outputs(predictions, golds, rule=rule, marker=marker, last_marker=method.last_marker)
     with tempfile.TemporaryDirectory(prefix="icot_perf-") as scratch:
         pair = {
-            key: _on_disk(value, Path(scratch, key), has_base="base" in options)
+            key: _on_disk(value, Path(scratch, key), has_base=options.get("base") is not None)
             for key, value in (("model", model), ("baseline", baseline_model))
         }
         report = profile(task=task, **{"out": Path(scratch, "run")} | options | pair)
@@ -63,10 +64,20 @@ def _on_disk(model: Any, folder: Path, has_base: bool) -> str | os.PathLike[str]
         raise InputError(
             f"The {folder.name} is a {type(model).__name__}. Give a path, a hub id or a transformers model."
         )
-    model.save_pretrained(folder)
-    if not has_base:
-        from icot_perf.models.locations import locate, read_tokenizer
+    from icot_perf.models.locations import has_tokenizer, locate, read_tokenizer
+    from icot_perf.models.quiet import quietly
 
-        remedy = f"The {folder.name} is in memory without its tokenizer: give base= a model that has it."
-        read_tokenizer(locate(model.name_or_path, weights=False, remedy=remedy)).save(folder)
+    if hasattr(model, "merge_and_unload"):  # PEFT would save the adapter alone, and its base may have changed in memory
+        model = copy.deepcopy(model).merge_and_unload()
+    with quietly():
+        model.save_pretrained(folder)
+        # The ICoT authors' wrapper has no name_or_path: the config that it saves names its tokenizer.
+        if not has_base and hasattr(model, "name_or_path"):
+            remedy = f"The {folder.name} is in memory without its tokenizer: give base= a folder or a hub id with it."
+            if not model.name_or_path:
+                raise InputError(remedy)
+            home = locate(model.name_or_path, weights=False, remedy=remedy)
+            if not has_tokenizer(home):
+                raise InputError(remedy)
+            read_tokenizer(home).save(folder)
     return folder

@@ -88,18 +88,21 @@ def _entrant(row: Row, kind: type[Method], task: Task, opener: Callable[..., Che
     for setting in METHOD_SETTINGS:
         if getattr(row, setting) is not None and setting not in kind.takes:
             raise InputError(f"The method {row.method} has no use for {setting}. Remove it, or choose another method.")
-    checkpoint = opener(row.model, kind=kind.layout, base=row.base, lora_alpha=row.lora_alpha)
+    checkpoint = opener(
+        row.model, kind=kind.layout, base=row.base, lora_alpha=row.lora_alpha, extras=tuple(kind.extras)
+    )
     method = kind(row, checkpoint)
     footprint = rehearse(method, checkpoint)
     timing_only = row.timing_only or checkpoint.random or task.lengths is not None
     context = min(network.context for network in checkpoint.networks)
-    noise = random.Random(seed)
+    vocabulary, noise = checkpoint.network.vocabulary, random.Random(seed)
     requests = []
     for example in task.examples:
         if task.lengths is not None:
-            prompt, wanted = _synthetic_prompt(method, example, task.lengths[0], context, noise), task.lengths[1]
+            length, wanted = task.lengths
+            prompt = tuple(noise.choices(range(vocabulary), k=_synthetic_length(method, example, length, context)))
         else:
-            prompt = _prompt(method, example, checkpoint.network.vocabulary)
+            prompt = _prompt(method, example, vocabulary)
             wanted = _gold_length(method, example) if timing_only else method.max_new_tokens
         if timing_only and row.max_new_tokens is not None:
             wanted = min(wanted, row.max_new_tokens)
@@ -125,14 +128,12 @@ def _prompt(method: Method, example: Example, vocabulary: int) -> tuple[int, ...
     return ids
 
 
-def _synthetic_prompt(
-    method: Method, example: Example, length: int, context: int, noise: random.Random
-) -> tuple[int, ...]:
-    """Random ids, and as many more as the method's latent or pause tokens take."""
+def _synthetic_length(method: Method, example: Example, length: int, context: int) -> int:
+    """The stated length, and as many more as the method's latent or pause tokens take."""
     if length > context:
         raise InputError(f"A prompt of {length} tokens does not fit the model's context of {context}. Shorten it.")
     added = len(method.prompt_ids(example)) - len(Method.prompt_ids(method, example)) if method.takes else 0
-    return tuple(noise.choices(range(method.tokenizer.size), k=length + added))
+    return length + added
 
 
 def _gold_length(method: Method, example: Example) -> int:

@@ -14,7 +14,7 @@ from icot_perf.tasks.answers import judge
 def outcome(entrant: Entrant, example: int, gold: str, tokens: Sequence[int]) -> dict[str, Any]:
     """The fields of a `Sample` that follow from its tokens."""
     method, request = entrant.method, entrant.requests[example]
-    text = method.tokenizer.decode(tokens)
+    text = method.tokenizer.decode(tokens, method.marker)
     fields = {"text": text, "gold": gold, "stop_reason": _stop_reason(entrant, request, tokens)}
     if entrant.timing_only:
         return fields | {"answer": None, "correct": None, "past_answer": False}
@@ -44,7 +44,7 @@ def _ends_before_its_end(method: Method, tokens: Sequence[int]) -> bool:
     """Whether an EOS closed an answer, and more tokens followed."""
     for index, token in enumerate(tokens[:-1]):
         if token == method.eos_id:
-            before = method.tokenizer.decode(tokens[:index])
+            before = method.tokenizer.decode(tokens[:index], method.marker)
             if (before.partition(method.marker)[2] if method.marker else before).strip():
                 return True
     return False

@@ -65,6 +65,7 @@ class Method:
     layout: ClassVar[str] = "plain"  # the kind of checkpoint that it takes
     baseline: ClassVar[str] = "no-cot"  # the No-CoT method in its format
     takes: ClassVar[tuple[str, ...]] = ()  # which of `latents`, `lora_alpha` and `pause_token` it uses
+    extras: ClassVar[tuple[str, ...]] = ()  # prefixes of the checkpoint's tensors that go into `Model.extras`
     prompt = " {question} {eos}"
     marker = "####"
     last_marker = False  # the answer follows the last marker, not the first

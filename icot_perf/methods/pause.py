@@ -18,6 +18,9 @@ class Pause(Method):
         ids = [token] if isinstance(token, int) else self.tokenizer.encode(token, start=False)
         if len(ids) != 1:
             raise InputError(f"The pause token {token!r} is {len(ids)} tokens, {ids}. Give one token, or its id.")
+        vocabulary = checkpoint.network.vocabulary
+        if not 0 <= ids[0] < vocabulary:
+            raise InputError(f"The pause token's id {ids[0]} is outside the vocabulary of {vocabulary}. Check it.")
         self._pause = ids[0]
 
     def prompt_ids(self, example: Example) -> list[int]:

@@ -53,6 +53,8 @@ class _CountingDecoder:
     def _check(self, rows: Tensor) -> None:
         if rows.shape[1:] != (self._network.width,) or len(rows) == 0:
             raise ValueError(f"a tensor of {list(rows.shape)} is not [rows, {self._network.width}]")
+        if not rows.is_meta:
+            raise ValueError("it feeds a tensor from the host, not one made from the decoder's own or `model.extras`")
 
 
 def rehearse(method: Method, checkpoint: Checkpoint) -> Footprint:
@@ -67,7 +69,8 @@ def rehearse(method: Method, checkpoint: Checkpoint) -> Footprint:
         raise
     except Exception as error:  # the user's code
         raise InputError(
-            f"think() of the method {method.row.method} failed on tensors without values: {error}. To be captured in a "
-            "CUDA graph it must do the same for every prompt, and read no value on the host (.item(), .tolist(), if)."
+            f"think() of the method {method.row.method} failed on tensors without values ({type(error).__name__}: "
+            f"{error}). To be captured in a CUDA graph it must do the same for every prompt, and read no value on the "
+            "host (.item(), .tolist(), if)."
         ) from error
     return Footprint(sum(decoder.passes for decoder in decoders) - 1, extra_positions)

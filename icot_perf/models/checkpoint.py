@@ -39,5 +39,6 @@ class Checkpoint:
     def sha256(self) -> str:
         """Of the weights and all that gives them their meaning, wherever they are kept."""
         configs = [network.config.to_diff_dict() | {"transformers_version": None} for network in self.networks]
-        described = json.dumps([self.files_sha256, configs, self.options], sort_keys=True, default=str)
+        extras = {name: stored.shape for name, stored in self.extras.items()}  # random weights have no files
+        described = json.dumps([self.files_sha256, configs, extras, self.options], sort_keys=True, default=str)
         return hashlib.sha256(described.encode()).hexdigest()

@@ -4,15 +4,17 @@ import re
 from pathlib import Path
 from typing import Any
 
-import huggingface_hub
+from huggingface_hub.errors import GatedRepoError, LocalEntryNotFoundError, RepositoryNotFoundError
 from transformers import CONFIG_MAPPING, AutoTokenizer, PreTrainedConfig
 
 from icot_perf.errors import InputError
-from icot_perf.models.tensors import WEIGHT_FILES, read_json
+from icot_perf.models import hub
+from icot_perf.models.tensors import read_json
 from icot_perf.models.tokenizer import Tokenizer
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
-_SMALL_FILES = ["*config.json", "tokenizer*", "vocab.*", "merges.txt", "*tokens*.json", "chat_template.jinja"]
+# How the model's author last ran it. Kept, they would slow the `hf` engine or ask for packages that no engine uses.
+_RUN_OPTIONS = ("attn_implementation", "_attn_implementation", "output_attentions", "output_hidden_states")
 _TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "tokenizer.model")
 
 
@@ -23,17 +25,31 @@ def locate(name: str, *, weights: bool, remedy: str = "Check the path or the id.
         return path
     if not _HUB_ID.fullmatch(name) or ("/" in name and path.parent.is_dir()):
         raise InputError(f"{name or 'An empty model name'} does not exist. {remedy}")
+    return from_hub(name, weights=weights, remedy=remedy)
+
+
+def locate_base(name: str, *, weights: bool, remedy: str) -> Path:
+    """As `locate`, for a name that a checkpoint stores. The ICoT authors' checkpoint of gpt2 is itself named gpt2."""
+    config = Path(name, "config.json")
+    if _HUB_ID.fullmatch(name) and config.is_file() and "base_model" in read_json(config):
+        return from_hub(name, weights=weights, remedy=remedy)
+    return locate(name, weights=weights, remedy=remedy)
+
+
+def from_hub(name: str, *, weights: bool, remedy: str) -> Path:
     try:
-        folder = Path(huggingface_hub.snapshot_download(name, allow_patterns=_SMALL_FILES))
-        for file in WEIGHT_FILES if weights else ():
-            shards = [file.replace(".", "-*.", 1).removesuffix(".index.json")] if file.endswith(".json") else []
-            folder = Path(huggingface_hub.snapshot_download(name, allow_patterns=[file, *shards]))
-            if (folder / file).exists():
-                break
+        return hub.download(name, weights=weights)
+    except InputError:
+        raise
+    except GatedRepoError as error:
+        raise InputError(f"{name} is gated. Accept its terms on the hub, and log in with `hf auth login`.") from error
     except Exception as error:  # the hub's and its HTTP client's errors share no base
-        found = f"{name} is neither a local path nor a model that the hub gave ({type(error).__name__})"
-        raise InputError(f"{found}. {remedy}") from error
-    return folder
+        why = "it is not in the cache, and the hub is out of reach or refused it"
+        if isinstance(error, RepositoryNotFoundError):
+            why = "the hub has no such model, or it is private"
+        elif not isinstance(error, LocalEntryNotFoundError):
+            why = f"the download failed ({type(error).__name__}: {' '.join(str(error).split())[:200]})"
+        raise InputError(f"{name} is not a local path, and {why}. {remedy}") from error
 
 
 def build_config(fields: dict[str, Any], where: object) -> PreTrainedConfig:
@@ -45,8 +61,9 @@ def build_config(fields: dict[str, Any], where: object) -> PreTrainedConfig:
         )
     if fields.get("quantization_config"):
         raise InputError(f"{where} has a quantization_config, which no engine implements. Give unquantised weights.")
+    kept = {option: value for option, value in fields.items() if option not in _RUN_OPTIONS}
     try:
-        config: PreTrainedConfig = CONFIG_MAPPING[kind].from_dict(dict(fields))
+        config: PreTrainedConfig = CONFIG_MAPPING[kind].from_dict(kept)
     except Exception as error:  # each config class validates in its own way
         raise InputError(f"{where} is not a valid {kind} config: {' '.join(str(error).split())}") from error
     return config

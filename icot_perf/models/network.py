@@ -7,11 +7,13 @@ from typing import Any
 
 import torch
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM, PreTrainedConfig
+from transformers.core_model_loading import revert_weight_conversion
 from transformers.initialization import no_init_weights
 
 from icot_perf.errors import InputError
 from icot_perf.models.architectures import ARCHITECTURES
-from icot_perf.models.tensors import Tensors, account, main_dtype, refuse_faults
+from icot_perf.models.quiet import quietly
+from icot_perf.models.tensors import Stored, Tensors, account, main_dtype, refuse_faults
 
 MAX_CONTEXT = 32_768
 HEAD = "lm_head.weight"
@@ -82,7 +84,14 @@ def build_network(config: PreTrainedConfig, tensors: Tensors, where: str) -> Net
         if getattr(config, "tie_word_embeddings", False) and HEAD not in found:
             expected.pop(HEAD, None)
         if found != expected:  # only loading shows whether transformers can convert the difference
-            _load_by_transformers(network, main_dtype(tensors))
+            blanks = {name: _blank(stored) for name, stored in tensors.items()}
+            try:
+                _load_by_transformers(network, blanks, main_dtype(tensors))
+            except RuntimeError as error:  # it names nothing when it cannot join tensors, such as a layer's experts
+                module = _skeleton(config, where)
+                saved = revert_weight_conversion(module, module.state_dict())
+                account(tensors, {name: tuple(tensor.shape) for name, tensor in saved.items()}, where)
+                raise InputError(f"transformers cannot load {where}: {error}") from error
         return network
     tensors = complete_names(config, tensors, where)
     account(tensors, expected_shapes(config, where), where)
@@ -95,6 +104,11 @@ def build_network(config: PreTrainedConfig, tensors: Tensors, where: str) -> Net
     if config.tie_word_embeddings:
         del tensors[HEAD]
     return Network(where, config, tensors)
+
+
+def _blank(stored: Stored) -> torch.Tensor:
+    """Of the right shape, in no memory."""
+    return torch.zeros((), dtype=stored.dtype).expand(stored.shape)
 
 
 def expected_shapes(config: PreTrainedConfig, where: str) -> dict[str, tuple[int, ...]]:
@@ -110,22 +124,29 @@ def _skeleton(config: PreTrainedConfig, where: str) -> Any:
         raise InputError(f"The config of {where} describes no model: {error!r}. Correct its config.json.") from error
 
 
+@quietly()
 def load_module(network: Network, dtype: torch.dtype, device: torch.device) -> Any:
     """The transformers model with the network's weights."""
     if network.config.model_type not in ARCHITECTURES:
-        return _load_by_transformers(network, dtype).to(device)
+        usual = main_dtype(network.tensors)  # of the other tensors, transformers knows which must keep their dtype
+        state = {
+            name: stored.read().to(dtype if stored.dtype == usual else stored.dtype, copy=True)
+            for name, stored in network.tensors.items()
+        }
+        return _load_by_transformers(network, state, dtype).to(device)
     module = empty_module(network.config, dtype, device)
-    for name, parameter in module.named_parameters():
+    # The largest first, while the pages of the file that they are read from are all that is in memory.
+    for name, parameter in sorted(module.named_parameters(), key=lambda named: -named[1].numel()):
         parameter.copy_(network.tensors[name].read())
     return module
 
 
-def _load_by_transformers(network: Network, dtype: torch.dtype) -> Any:
+def _load_by_transformers(network: Network, state: dict[str, torch.Tensor], dtype: torch.dtype) -> Any:
     """For some architectures it renames and merges the stored tensors."""
     module, found = MODEL_FOR_CAUSAL_LM_MAPPING[type(network.config)].from_pretrained(
         None,
         config=copy.deepcopy(network.config),
-        state_dict={name: stored.read().to(dtype, copy=True) for name, stored in network.tensors.items()},
+        state_dict=state,
         dtype=dtype,
         output_loading_info=True,
         ignore_mismatched_sizes=True,  # so that they are reported with the rest

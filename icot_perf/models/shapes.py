@@ -1,6 +1,5 @@
 """Random weights of named shapes, for timing without a download."""
 
-import math
 import zlib
 from functools import cache, partial
 from typing import Any
@@ -34,14 +33,14 @@ SHAPES: dict[str, dict[str, Any]] = {
     "phi-3-mini": _llama("phi3", 32, 3072, 8192, 32, 32064, sliding_window=2047),
     "mistral-7b": _llama("mistral", 32, 4096, 14336, 8, 32000, sliding_window=4096),
 }
-_POOL_SIZE = 4_194_301  # a prime, so that no two rows of a matrix start at the same place in the pool
+_POOL_SIZE, _ROW_STEP = 2**22, 17  # the largest matrix reaches less than three quarters into the pool
 
 
 def random_checkpoint(name: str, tokenizer: Tokenizer | None) -> Checkpoint:
     shape = name.removeprefix(PREFIX).lower()
     if shape not in SHAPES:
         raise InputError(f"{name} is not a known shape. {suggestion(shape, SHAPES)}")
-    config = build_config(SHAPES[shape], name)
+    config = build_config(SHAPES[shape] | {"bos_token_id": None, "eos_token_id": None}, name)
     shapes = expected_shapes(config, name)
     if config.tie_word_embeddings:
         del shapes[HEAD]
@@ -54,10 +53,9 @@ def random_tensors(shapes: dict[str, tuple[int, ...]]) -> Tensors:
 
 
 def _draw(name: str, shape: tuple[int, ...]) -> Tensor:
-    """Repeats one pool of noise: drawing seven billion numbers afresh would take minutes."""
-    count = math.prod(shape)
-    values = _pool().roll(zlib.crc32(name.encode()) % _POOL_SIZE)[:count]
-    values = values.repeat(-(-count // len(values)))[:count].view(shape)
+    """Rows are overlapping windows on one pool of noise: drawing seven billion numbers afresh would take minutes."""
+    start = zlib.crc32(name.encode()) % (_POOL_SIZE // 4)
+    values = _pool().as_strided(shape, (_ROW_STEP, 1)[-len(shape) :], start)
     is_gain = len(shape) == 1 and name.endswith("weight")
     return values + 1 if is_gain else values
 

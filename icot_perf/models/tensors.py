@@ -6,6 +6,7 @@ import pickle
 import zipfile
 from collections import Counter
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -27,7 +28,7 @@ WEIGHT_FILES = (
     "adapter_model.safetensors",
     "adapter_model.bin",
 )
-_REMAP_BYTES = 2**25
+_REMAP_BYTES = 2**24
 
 
 class Stored(NamedTuple):
@@ -68,8 +69,11 @@ def weight_files(path: Path) -> list[Path]:
 
 def open_tensors(files: list[Path]) -> Tensors:
     tensors: Tensors = {}
+    reader = _Reader()
     for path in files:
-        found = _MappedFile(path).tensors()
+        if not path.is_file():
+            raise InputError(f"{path} is missing, and the index names it as a shard. Copy the checkpoint again.")
+        found = reader.tensors(path)
         if repeated := found.keys() & tensors.keys():
             raise InputError(f"{path} repeats {min(repeated)} from another shard. Save the checkpoint again.")
         tensors |= found
@@ -129,45 +133,55 @@ def refuse_faults(faults: Mapping[str, list[str]], where: str) -> None:
         )
 
 
-class _MappedFile:
-    """Maps the file afresh every few tensors, so that the pages already copied out leave this process's memory."""
+class _Reader:
+    """Maps one file at a time, and afresh every few tensors, so that the pages already copied out leave memory."""
 
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        self._mappable = path.suffix == ".safetensors" or zipfile.is_zipfile(path)  # pickles before torch 1.6 are not
-        self._mapped = self._map()
+    def __init__(self) -> None:
+        self._path: Path | None = None
+        self._mapped: dict[str, Tensor] = {}
         self._bytes_read = 0
 
-    def tensors(self) -> Tensors:
+    def tensors(self, path: Path) -> Tensors:
         return {
-            name: Stored(tuple(tensor.shape), tensor.dtype, partial(self._read, name))
-            for name, tensor in self._mapped.items()
+            name: Stored(tuple(tensor.shape), tensor.dtype, partial(self._read, path, name))
+            for name, tensor in _load(path).items()
         }
 
-    def _read(self, name: str) -> Tensor:
+    def _read(self, path: Path, name: str) -> Tensor:
+        if path != self._path:
+            self._path, self._mapped, self._bytes_read = path, _load(path), 0
         tensor = self._mapped[name]
         self._bytes_read += tensor.nbytes
-        if self._mappable and self._bytes_read > _REMAP_BYTES:
-            self._mapped, self._bytes_read = self._map(), 0
+        if self._bytes_read > _REMAP_BYTES:
+            self._path, self._mapped = None, {}
         return tensor
 
-    def _map(self) -> dict[str, Tensor]:
-        path = self._path
-        remedy = "Give a safetensors file, or a state dict saved with torch.save(model.state_dict(), ...)."
-        try:
-            if path.suffix == ".safetensors":
-                content = safetensors.torch.load_file(path)
-            else:
-                content = torch.load(path, map_location="cpu", weights_only=True, mmap=self._mappable)
-        except pickle.UnpicklingError as error:
+
+def _load(path: Path) -> dict[str, Tensor]:
+    remedy = "Give a safetensors file, or a state dict saved with torch.save(model.state_dict(), ...)."
+    try:
+        if path.suffix == ".safetensors":
+            content = safetensors.torch.load_file(path)
+        else:
+            content = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+    except Exception as error:  # a damaged pickle can raise nearly anything
+        found = str(error).split("\n")[0][:200] or "it ends too soon"
+        if _is_lfs_pointer(path):
+            found, remedy = "it is a Git LFS pointer", "Fetch the weights with `git lfs pull`."
+        elif path.suffix != ".safetensors" and not isinstance(error, OSError) and not zipfile.is_zipfile(path):
+            found = "it is no whole archive of the kind that torch.save has written since PyTorch 1.6"
+        elif isinstance(error, pickle.UnpicklingError):
             found = "it is no pickle of tensors alone, and code in a pickle is never run"
-            raise InputError(f"{path} is not a checkpoint: {found}. {remedy}") from error
-        except Exception as error:  # a damaged pickle can raise nearly anything
-            found = str(error).split("\n")[0][:200] or "it ends too soon"
-            raise InputError(f"{path} is not a checkpoint, or is damaged: {found}. {remedy}") from error
-        if not isinstance(content, dict) or not content:
-            raise InputError(f"{path} is not a checkpoint: it holds no named tensors. {remedy}")
-        for name, value in content.items():
-            if not isinstance(name, str) or not isinstance(value, Tensor):
-                raise InputError(f"{path} is not a state dict: its entry {name!r} is not a named tensor. {remedy}")
-        return content
+        raise InputError(f"{path} is not a checkpoint, or is damaged: {found}. {remedy}") from error
+    if not isinstance(content, dict) or not content:
+        raise InputError(f"{path} is not a checkpoint: it holds no named tensors. {remedy}")
+    for name, value in content.items():
+        if not isinstance(name, str) or not isinstance(value, Tensor):
+            raise InputError(f"{path} is not a state dict: its entry {name!r} is not a named tensor. {remedy}")
+    return {name: value.detach() for name, value in content.items()}
+
+
+def _is_lfs_pointer(path: Path) -> bool:
+    with suppress(OSError), path.open("rb") as file:
+        return file.read(23) == b"version https://git-lfs"
+    return False

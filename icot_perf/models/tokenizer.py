@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from jinja2 import TemplateError
+
 from icot_perf.errors import InputError
 
 
@@ -20,6 +22,7 @@ class Tokenizer:
         self.eos: str = backend.eos_token
         self.eos_id: int = backend.eos_token_id
         self.size = len(backend)
+        self._special = {index: token.content for index, token in backend.added_tokens_decoder.items() if token.special}
         self._appends_eos = self._ids("0", True)[-1:] == [self.eos_id] != self._ids("0", False)[-1:]
 
     def encode(self, text: str, *, start: bool = True) -> list[int]:
@@ -27,10 +30,11 @@ class Tokenizer:
         ids = self._ids(text, start)
         return ids[:-1] if start and self._appends_eos else ids
 
-    def decode(self, ids: Sequence[int]) -> str:
-        """Without special tokens, and without the ids that a method added past the vocabulary."""
-        known = [token for token in ids if token < self.size]
-        return str(self._backend.decode(known, skip_special_tokens=True, clean_up_tokenization_spaces=False))
+    def decode(self, ids: Sequence[int], marker: str = "") -> str:
+        """Without special tokens, unless they are part of the marker, and without ids past the vocabulary."""
+        special = self._special
+        kept = [token for token in ids if token < self.size and (token not in special or special[token] in marker)]
+        return str(self._backend.decode(kept, clean_up_tokenization_spaces=False))
 
     def spell(self, ids: Sequence[int]) -> str:
         """With special tokens, and with <id> for those that a method added."""
@@ -51,11 +55,13 @@ class Tokenizer:
             raise InputError("The tokenizer has no chat template. Use an instruction-tuned model, or another --method.")
         messages = [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(turns)]
         is_open = len(turns) % 2 == 1
-        return str(self._backend.apply_chat_template(messages, tokenize=False, add_generation_prompt=is_open))
+        try:
+            return str(self._backend.apply_chat_template(messages, tokenize=False, add_generation_prompt=is_open))
+        except (TemplateError, ValueError) as error:
+            raise InputError(f"The tokenizer's chat template fails: {error}. Write it out as --prompt.") from error
 
     def is_special(self, token: int) -> bool:
-        added = self._backend.added_tokens_decoder.get(token)
-        return added is not None and bool(added.special)
+        return token in self._special
 
     def _ids(self, text: str, special: bool) -> list[int]:
         return list(self._backend(text, add_special_tokens=special, verbose=False)["input_ids"])
@@ -77,7 +83,7 @@ class SyntheticTokenizer(Tokenizer):
         pieces = self._PIECES.findall(text)
         return [self.eos_id if piece == self.eos else zlib.crc32(piece.encode()) % self.eos_id for piece in pieces]
 
-    def decode(self, ids: Sequence[int]) -> str:
+    def decode(self, ids: Sequence[int], marker: str = "") -> str:
         return ""
 
     def chat(self, *turns: str) -> str:

@@ -21,6 +21,8 @@ def pack(config: Any, copy: Copier, context: int) -> Weights:
     def linear(name: str, before: Norm | None = None, activation: Activation = "none") -> Linear:
         return Linear(copy(f"{name}.weight", transposed=True), copy(f"{name}.bias"), before, activation)
 
+    table = copy(TOKEN_TABLE)  # the largest first, while the pages that they are read from have room
+    head = Linear(table if config.tie_word_embeddings else copy("lm_head.weight"), norm=norm("transformer.ln_f"))
     head_size = config.n_embd // config.n_head
     attention = Attention(
         config.n_head, config.n_head, head_size, head_size**-0.5 if config.scale_attn_weights else 1.0
@@ -35,6 +37,4 @@ def pack(config: Any, copy: Copier, context: int) -> Weights:
         )
         for layer in (f"transformer.h.{index}" for index in range(config.n_layer))
     )
-    table = copy(TOKEN_TABLE)
-    head = Linear(table if config.tie_word_embeddings else copy("lm_head.weight"), norm=norm("transformer.ln_f"))
     return Weights(table, copy(POSITION_TABLE), blocks, head)

@@ -1,5 +1,6 @@
 """Llama and its kin (Mistral, Phi-3, Qwen2, Qwen3): RMSNorm, RoPE, grouped queries and a gated MLP."""
 
+from copy import deepcopy
 from typing import Any
 
 import torch
@@ -7,6 +8,7 @@ from torch import Tensor
 from transformers import AutoModel
 
 from icot_kernels.operands import Activation, Attention, Linear, Norm
+from icot_perf.models.quiet import quietly
 from icot_perf.models.weights import ACTIVATIONS, Block, Copier, Weights
 
 TOKEN_TABLE = "model.embed_tokens.weight"
@@ -30,6 +32,8 @@ def pack(config: Any, copy: Copier, context: int) -> Weights:
         weight, bias = copy(*(f"{name}.weight" for name in names)), copy.optional(*(f"{name}.bias" for name in names))
         return Linear(weight, bias, before, activation, gated=activation != "none")
 
+    table = copy(TOKEN_TABLE)  # the largest first, while the pages that they are read from have room
+    head = Linear(table if config.tie_word_embeddings else copy("lm_head.weight"), norm=norm("model.norm"))
     size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     cos, sin = (table.to(copy.device) for table in _rope_tables(config, context))
     attention = Attention(config.num_attention_heads, config.num_key_value_heads, size, size**-0.5, cos=cos, sin=sin)
@@ -47,8 +51,6 @@ def pack(config: Any, copy: Copier, context: int) -> Weights:
                 linear(mlp, ["down"]),
             )
         )
-    table = copy(TOKEN_TABLE)
-    head = Linear(table if config.tie_word_embeddings else copy("lm_head.weight"), norm=norm("model.norm"))
     return Weights(table, None, tuple(blocks), head)
 
 
@@ -61,7 +63,7 @@ def _window(config: Any, layer: int) -> int:
 
 def _rope_tables(config: Any, context: int) -> tuple[Tensor, Tensor]:
     """From transformers' own module, so that every kind of RoPE scaling is exactly theirs."""
-    with torch.device("meta"):
-        rotary = type(AutoModel.from_config(type(config).from_dict(config.to_dict())).rotary_emb)
+    with quietly(), torch.device("meta"):
+        rotary = type(AutoModel.from_config(deepcopy(config), trust_remote_code=False).rotary_emb)
     cos, sin = rotary(config)(torch.zeros(1), torch.arange(context)[None])
     return cos[0].contiguous(), sin[0].contiguous()

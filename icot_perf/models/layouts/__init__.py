@@ -1,6 +1,7 @@
 """Telling from its files how a checkpoint was saved, and opening it."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 from icot_perf.errors import InputError
@@ -8,7 +9,9 @@ from icot_perf.models import shapes
 from icot_perf.models.checkpoint import Checkpoint
 from icot_perf.models.layouts import adapter, coconut, codi, icot, icot_kd, plain
 from icot_perf.models.layouts.source import Source
-from icot_perf.models.locations import locate
+from icot_perf.models.locations import locate, read_tokenizer
+from icot_perf.models.quiet import quietly
+from icot_perf.text import suggestion
 
 
 class Layout(NamedTuple):
@@ -34,17 +37,31 @@ _RANDOM: dict[str, Callable[[Checkpoint], Checkpoint]] = {
 }
 
 
+@quietly()
 def open_checkpoint(
-    model: str, *, kind: str = "plain", base: str | None = None, lora_alpha: float | None = None
+    model: str,
+    *,
+    kind: str = "plain",
+    base: str | None = None,
+    lora_alpha: float | None = None,
+    extras: tuple[str, ...] = (),
 ) -> Checkpoint:
-    """Open a path, a hub id or `random:SHAPE`, and refuse it unless it is of the kind that the method needs."""
+    """Open a path, a hub id or `random:SHAPE`, and refuse it unless it is of the kind that the method needs.
+
+    Tensors whose names start with one of `extras` are the method's own, and no part of the transformer.
+    """
+    if kind not in _RANDOM:
+        raise InputError(f"There is no checkpoint layout {kind!r}. {suggestion(kind, _RANDOM)}")
     if model.startswith(shapes.PREFIX):
-        tokenizer = None if base is None else Source(locate(base, weights=False), base).tokenizer()
+        if extras:
+            raise InputError(f"{model} has no tensor under {extras[0]!r}, which the method needs. Give a checkpoint.")
+        tokenizer = None if base is None else read_tokenizer(locate(base, weights=False, remedy="Check --base."))
         return _RANDOM[kind](shapes.random_checkpoint(model, tokenizer))
-    source = Source(locate(model, weights=True), model, base, lora_alpha)
+    source = Source(locate(model, weights=True), model, base, lora_alpha, extras)
     layout = next(layout for layout in LAYOUTS if layout.matches(source))
     if layout.kind == kind:
-        return layout.open(source)
+        checkpoint = layout.open(source)
+        return replace(checkpoint, extras=checkpoint.extras | source.own_tensors())
     if layout.kind != "plain":
         raise InputError(f"{model} is laid out as a checkpoint of {layout.kind}. Use the method {layout.kind}.")
     likely = "icot-si, no-cot or explicit-cot"

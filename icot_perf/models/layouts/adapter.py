@@ -11,13 +11,13 @@ from icot_perf.models.checkpoint import Checkpoint
 from icot_perf.models.layouts.source import Source
 from icot_perf.models.locations import read_config
 from icot_perf.models.lora import merge_lora
-from icot_perf.models.network import build_network, complete_names
+from icot_perf.models.network import HEAD, build_network, complete_names
 from icot_perf.models.tensors import hash_files, open_tensors, read_json, take, weight_files
 
 _CONFIG = "adapter_config.json"
 # Options that the stored tensors already express, or that matter only in training. Any other must be off.
 _HARMLESS = (
-    {"peft_type", "peft_version", "task_type", "auto_mapping", "revision", "inference_mode", "lora_dropout", "bias"}
+    {"peft_type", "peft_version", "task_type", "auto_mapping", "inference_mode", "lora_dropout", "bias"}
     | {"r", "rank_pattern", "target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"}
     | {"modules_to_save", "fan_in_fan_out", "megatron_core", "qalora_group_size", "ensure_weight_tying", "eva_config"}
 )
@@ -27,6 +27,7 @@ _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")  # the others alt
 class _Lora(msgspec.Struct):
     lora_alpha: float
     base_model_name_or_path: str | None = None
+    revision: str | None = None
     use_rslora: bool = False
     alpha_pattern: dict[str, float] | None = None
     init_lora_weights: bool | str = True
@@ -44,10 +45,18 @@ def open_checkpoint(source: Source) -> Checkpoint:
     path = source.folder / _CONFIG
     _refuse_unimplemented(read_json(path), str(path))
     lora: _Lora = read_json(path, _Lora)
+    if lora.revision not in (None, "main") and source.base is None:
+        raise InputError(
+            f"{path} needs revision {lora.revision} of its base model. Download that, and give it as --base."
+        )
     folder = source.base_folder("base weights", lora.base_model_name_or_path, weights=True)
     config, base_files = read_config(folder), weight_files(folder)
     rest = dict(source.tensors)
     changes = take(rest, "base_model.model.")
+    if config.tie_word_embeddings and config.model_type in ARCHITECTURES and HEAD not in changes:
+        # A tied head is the table under its LoRA update. PEFT saves that table, which may have grown, and no head.
+        frozen = ARCHITECTURES[config.model_type].token_table.replace(".weight", ".base_layer.weight")
+        changes |= {HEAD: changes[frozen]} if frozen in changes else {}
     tensors = complete_names(config, open_tensors(base_files), str(folder)) | changes | rest
     tensors = merge_lora(tensors, lora.scale, config.model_type, source.name)
     if config.model_type in ARCHITECTURES and (table := tensors.get(ARCHITECTURES[config.model_type].token_table)):

@@ -8,7 +8,7 @@ from typing import Any
 from transformers import PreTrainedConfig
 
 from icot_perf.errors import InputError
-from icot_perf.models.locations import has_tokenizer, locate, read_config, read_tokenizer
+from icot_perf.models.locations import has_tokenizer, locate, locate_base, read_config, read_tokenizer
 from icot_perf.models.tensors import Tensors, hash_files, open_tensors, read_json, weight_files
 from icot_perf.models.tokenizer import Tokenizer
 
@@ -19,14 +19,26 @@ class Source:
     name: str
     base: str | None = None
     lora_alpha: float | None = None
+    own_prefixes: tuple[str, ...] = ()  # of the tensors that belong to a user's method, and to no layout
 
     @property
     def folder(self) -> Path:
         return self.path if self.path.is_dir() else self.path.parent
 
     @cached_property
-    def tensors(self) -> Tensors:
+    def _all_tensors(self) -> Tensors:
         return open_tensors(weight_files(self.path))
+
+    @property
+    def tensors(self) -> Tensors:
+        return {name: stored for name, stored in self._all_tensors.items() if not name.startswith(self.own_prefixes)}
+
+    def own_tensors(self) -> Tensors:
+        for prefix in self.own_prefixes:
+            if not any(name.startswith(prefix) for name in self._all_tensors):
+                raise InputError(f"{self.name} has no tensor under {prefix!r}, which the method needs. Check --model.")
+        names = [name for prefix in self.own_prefixes for name in self._all_tensors if name.startswith(prefix)]
+        return {name: self._all_tensors[name] for name in names}
 
     @cached_property
     def fields(self) -> dict[str, Any]:
@@ -53,4 +65,4 @@ class Source:
         remedy = "Give --base the model that it was trained from."
         if not named or not isinstance(named, str):
             raise InputError(f"{self.name} has no {wanted}. {remedy}")
-        return locate(named, weights=weights, remedy=f"{self.name} names it for its {wanted}. {remedy}")
+        return locate_base(named, weights=weights, remedy=f"{self.name} names it for its {wanted}. {remedy}")
