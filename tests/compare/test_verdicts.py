@@ -1,0 +1,109 @@
+import math
+import random
+
+import numpy as np
+import pytest
+from scipy import stats
+
+from icot_perf.analysis.diagnosis.significance import holm
+from tests.compare.sides import compared, kinds, processes, run
+from tests.runs import make_run, row, turn
+
+
+@pytest.mark.parametrize(
+    ("new_ms", "margin", "verdict"),
+    [(12, 0.05, "regressed"), (8, 0.05, "improved"), (10.3, 0.05, "unchanged"), (10.3, 0.02, "regressed")],
+)
+def test_a_steady_change_is_held_against_the_margin(new_ms, margin, verdict):
+    found = compared(processes(10), processes(new_ms), margin)
+    assert found.verdict == found.rows[0].verdict == verdict
+    assert found.rows[0].latency.change == pytest.approx(new_ms / 10 - 1)
+    assert "weaker" in found.notes[0]
+
+
+def test_one_run_a_side_needs_the_whole_interval_beyond_the_margin():
+    found = compared(processes(10), processes(lambda example: (10.4, 10.6, 10.7, 10.8, 11.0)[example // 4]))
+    latency = found.rows[0].latency
+    assert 0 < latency.interval[0] < 0.05 < latency.change
+    assert (found.verdict, kinds(found)) == ("inconclusive", ["inconclusive"])
+
+
+def test_two_rounds_give_no_interval_and_no_verdict():
+    found = compared(run(row("model"), rounds=2), run(row("model", latency_ms=30), rounds=2))
+    assert (found.verdict, found.rows[0].latency.interval) == ("inconclusive", None)
+
+
+@pytest.mark.parametrize(("old", "equal_var"), [((10, 10.2, 9.7, 10.1), False), ((10,), True)])
+def test_several_processes_get_the_t_test_of_their_means(old, equal_var):
+    new = (11.5, 12.4, 12.0, 11.8, 12.9)
+    found = compared(processes(*old), processes(*new))
+    reference = stats.ttest_ind(np.log(new), np.log(old), equal_var=equal_var)
+    assert found.rows[0].latency.p_value == pytest.approx(reference.pvalue)
+    assert found.rows[0].latency.interval == pytest.approx(np.expm1(reference.confidence_interval()))
+    assert (found.verdict, found.notes) == ("regressed", ())
+
+
+def test_steady_rounds_do_not_hide_that_processes_differ():
+    assert compared(processes(10, 13, 8), processes(14, 9, 12)).verdict == "inconclusive"
+
+
+def test_identical_noisy_processes_raise_few_alarms():
+    noise = random.Random(0)
+    sides = [processes(*(10 * math.exp(noise.gauss(0, 0.08)) for _ in range(3))) for _ in range(400)]
+    verdicts = [compared(old, new).verdict for old, new in zip(sides[::2], sides[1::2], strict=True)]
+    assert verdicts.count("regressed") + verdicts.count("improved") <= 10
+
+
+def test_holm_matches_the_textbook():
+    assert holm([0.01, 0.04, None, 0.03, 0.005]) == pytest.approx([0.03, 0.06, None, 0.06, 0.02])
+
+
+def test_more_rows_ask_for_more_evidence():
+    def side(latencies, others):
+        return [run(row("model", latency_ms=ms), *(row(f"r{i}") for i in range(others))) for ms in latencies]
+
+    old, new = (10, 10.3, 9.7), (10.9, 11.2, 10.6)
+    assert compared(side(old, 0), side(new, 0)).verdict == "regressed"
+    assert compared(side(old, 5), side(new, 5)).verdict == "inconclusive"
+
+
+def test_invalid_rounds_do_not_count():
+    def hot(round_index, attempt):
+        return {"clock_event_reasons": 0x20} if round_index == 0 else None
+
+    new = run(row("model", latency_ms=lambda example: 50 if example < 4 else 10, after=hot), gpu=True)
+    found = compared(run(row("model"), gpu=True), new)
+    assert (found.verdict, found.rows[0].latency.examples) == ("unchanged", 16)
+
+
+def test_a_significant_fall_in_accuracy_is_a_regression_even_when_faster():
+    new = run(row("model", latency_ms=5, correct=lambda example: example == 0 or example > 10))
+    found = compared(run(row("model", correct=lambda example: example != 0)), new)
+    accuracy = found.rows[0].accuracy
+    assert (found.verdict, accuracy.old_correct, accuracy.new_correct) == ("regressed", 19, 10)
+    assert accuracy.p_value == pytest.approx(stats.binomtest(1, 11).pvalue)
+    assert [flip.example for flip in accuracy.flips] == [*range(1, 11), 0]
+    assert (accuracy.flips[0].old_text, accuracy.flips[0].new_text) == (" #### 42 ", " #### 421 ")
+
+
+def test_a_few_flips_are_shown_and_repeats_do_not_make_them_significant():
+    new = run(row("model", correct=lambda example: example > 2))
+    found = compared(processes(10, 10, 10), [new._replace(folder=f"new/{i}") for i in range(3)])
+    assert (found.verdict, kinds(found), found.rows[0].accuracy.p_value) == ("unchanged", ["accuracy"], 0.25)
+
+
+def test_a_row_that_now_fails_is_a_regression_and_one_that_failed_before_is_not():
+    failed = run(row("model", failure="It ran out of memory."))
+    assert (compared(run(), failed).verdict, kinds(compared(run(), failed))) == ("regressed", ["failed"])
+    assert compared(failed, run()).verdict == "inconclusive"
+
+
+def test_an_interpreted_row_has_no_latency_to_compare():
+    found = compared(run(row("model")), run(row("model", interpreted=True, latency_ms=900)))
+    assert (found.verdict, found.rows[0].latency) == ("inconclusive", None)
+    assert "interpreter" in found.findings[0].evidence
+
+
+def test_a_baseline_in_two_turns_is_one_process():
+    both = make_run(turn(row("a"), row("baseline")), turn(row("b"), row("baseline")))
+    assert [one.latency.new_processes for one in compared(both, both).rows] == [1, 1, 1]
