@@ -1,0 +1,53 @@
+import json
+
+import pytest
+
+from icot_perf.engines.hf import HfEngine
+from tests import tiny
+from tests.studies.writing import pair, run_profile, write_study
+
+
+@pytest.fixture
+def study(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    tiny.save(tiny.model(), tmp_path / "model")
+    (tmp_path / "test.txt").write_text("1 2 * 3 4||chain #### 3 0 9 0\n5 6 * 7 8||chain #### 5 5 6 5\n")
+    return write_study(
+        tmp_path, pair("GPT-2", "./model", prompt="Q: {question}\n", eos_count=1), tasks={"t": "test.txt"}
+    )
+
+
+def test_the_first_prompt_is_shown_as_text_and_as_the_tokenizer_s_ids(study, capsys):
+    ended = run_profile(capsys, study, "--dry-run")
+    ids = tiny.tokenizer().encode("Q: 1 2 * 3 4\n")
+    assert ended.code == 0
+    assert ended.out.startswith("GPT-2, t: 2 examples in 2 rounds, float32 on cpu\n  base (baseline): icot-si on hf")
+    assert ended.out.endswith(f"    prompt: 'Q: 1 2 * 3 4\\n'\n    ids:    {ids}\n")
+    ours = json.loads(run_profile(capsys, study, "--dry-run", "--json").out)["rows"][1]
+    assert (ours["label"], ours["prompt_ids"], ours["eos_count"], ours["timing_only"]) == ("ours", ids, 1, False)
+
+
+def test_nothing_is_loaded_or_written(study, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(HfEngine, "load", lambda *_: pytest.fail("weights were loaded"))
+    before = sorted(tmp_path.rglob("*"))
+    assert run_profile(capsys, study, "--dry-run", "--out", tmp_path / "out").code == 0
+    assert sorted(tmp_path.rglob("*")) == before
+
+
+@pytest.mark.parametrize("flags", [["--dry-run"], []])
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ({"model": "./none"}, "none does not exist"),
+        ({"method": "icot_si"}, "Did you mean 'icot-si'?"),
+        ({"method": "coconut"}, "Row 'ours' (last, 2x2): The method coconut needs --latents"),
+        ({"prompt": "no question"}, "has no {question}"),
+    ],
+)
+def test_a_fault_in_the_last_row_shows_before_the_first_is_loaded(tmp_path, capsys, monkeypatch, flags, row, message):
+    monkeypatch.setattr(HfEngine, "load", lambda *_: pytest.fail("weights were loaded"))
+    study = write_study(tmp_path, pair("first"), pair("last", **row), limit=2)
+    ended = run_profile(capsys, study, "--out", tmp_path / "out", *flags)
+    assert (ended.code, ended.out) == (2, "")
+    assert message in ended.err
+    assert not (tmp_path / "out").exists()

@@ -1,0 +1,36 @@
+from pathlib import Path
+
+import pytest
+
+from icot_perf.measuring.dry_run import plan_study
+from icot_perf.methods import METHODS
+from icot_perf.studies.files import read_study
+from icot_perf.studies.options import resolve_study
+
+PROFILES = Path(__file__).parents[2].resolve() / "profiles"
+# With GPT-2's tokenizer: the prompt, and what an implicit and an explicit model generate.
+TOKENS = {"4×4": (11, 13, 60), "5×5": (13, 15, 90), "7×7": (17, 19, 168), "9×9": (21, 23, 270), "11×11": (25, 27, 396)}
+
+
+@pytest.mark.parametrize(("name", "groups"), [("paper-multiplication", 5), ("paper-gsm8k", 4)])
+def test_the_paper_s_studies_score_only_the_checkpoints_that_were_released(name, groups):
+    study = read_study(PROFILES / f"{name}.toml").study
+    assert len(study.groups) == groups
+    for group in study.groups:
+        rows = {row.method: row for row in group.rows}
+        assert rows.keys() <= METHODS.keys()
+        assert group.baseline == rows["no-cot"].label
+        assert {method for method, row in rows.items() if row.timing_only} == {"no-cot", "explicit-cot"}
+        assert rows["no-cot"].model == rows["explicit-cot"].model == rows["icot-si"].model
+        assert Path(rows["icot-si"].model).parent.name == Path(group.source).parent.name  # trained on that task
+
+
+def test_the_timing_study_has_the_lengths_of_the_paper_s_format():
+    options = {"engines": "hf", "device": "cpu", "memory_gb": 8}
+    plan = plan_study(resolve_study(PROFILES / "timing-multiplication.toml", options).study)
+    expected = {}
+    for task, (prompt, implicit, explicit) in TOKENS.items():
+        generated = {"Explicit CoT": explicit, "No CoT": implicit, "ICoT-KD": implicit - 1, "ICoT-SI": implicit}
+        expected |= {(task, label): (prompt, count) for label, count in generated.items()}
+    assert {(row.task, row.label): (len(row.prompt_ids), row.max_new_tokens) for row in plan.rows} == expected
+    assert all(row.timing_only for row in plan.rows)
