@@ -38,11 +38,12 @@ def compute_metrics(
     rule = options.get("rule") or method.rule
     verdicts = score_outputs(predictions, golds, rule=rule, marker=marker, last_marker=method.last_marker)
     with tempfile.TemporaryDirectory(prefix="icot_perf-") as scratch:
-        pair = {
+        pair: dict[str, Any] = {
             key: _on_disk(value, Path(scratch, key), has_base=options.get("base") is not None)
             for key, value in (("model", model), ("baseline", baseline_model))
         }
-        report = profile(task=task, **{"out": Path(scratch, "run")} | options | pair)
+        arguments = options | pair | {"out": options.get("out") or Path(scratch, "run")}
+        report = profile(task=task, **arguments)
     if failed := next((row for row in report.rows if row.failure), None):
         raise RunError(f"The {failed.label} could not be measured. {failed.failure}")
     row = next(row for row in report.rows if row.label == "model")

@@ -2,6 +2,7 @@
 
 import hashlib
 import random
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -138,6 +139,8 @@ def _synthetic_length(method: Method, example: Example, length: int, context: in
 
 def _gold_length(method: Method, example: Example) -> int:
     """Tokenized after an EOS, as in a training text: some tokenizers treat the start of a text differently."""
+    # Models write numbers without the separators that a few of GSM8K's golds have.
+    example = msgspec.structs.replace(example, answer=re.sub(r"(?<=\d),(?=\d{3}\b)", "", example.answer))
     tokenizer = method.tokenizer
     before = len(tokenizer.encode(tokenizer.eos, start=False))
     return len(tokenizer.encode(tokenizer.eos + method.gold_output(example), start=False)) - before

@@ -60,9 +60,9 @@ class _CountingDecoder:
 def rehearse(method: Method, checkpoint: Checkpoint) -> Footprint:
     decoders = tuple(_CountingDecoder(network) for network in checkpoint.networks)
     extras = {name: torch.empty(stored.shape, device="meta") for name, stored in checkpoint.extras.items()}
-    prompt = Prompt(*(torch.empty(size, dtype=torch.int32, device="meta") for size in (16, 1)))
+    ids, length = (torch.empty(size, dtype=torch.int32, device="meta") for size in (16, 1))
     try:
-        method.think(Model(decoders, extras), prompt)
+        method.think(Model(decoders, extras), Prompt(ids, length))
         if (extra_positions := decoders[-1].extra_positions) is None:
             raise ValueError("it makes no prefill")
     except InputError:

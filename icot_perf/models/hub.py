@@ -16,7 +16,7 @@ _SMALL_FILES += ["added_tokens.json", "special_tokens_map.json"]
 
 class _NoBar(tqdm):
     def __init__(self, *args: Any, **options: Any) -> None:
-        super().__init__(*args, **options | {"disable": True})
+        super().__init__(*args, **options | {"disable": True})  # type: ignore[no-untyped-call]
 
 
 def download(name: str, *, weights: bool) -> Path:

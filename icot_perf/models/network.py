@@ -143,7 +143,8 @@ def load_module(network: Network, dtype: torch.dtype, device: torch.device) -> A
 
 def _load_by_transformers(network: Network, state: dict[str, torch.Tensor], dtype: torch.dtype) -> Any:
     """For some architectures it renames and merges the stored tensors."""
-    module, found = MODEL_FOR_CAUSAL_LM_MAPPING[type(network.config)].from_pretrained(
+    model_class: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(network.config)]
+    module, found = model_class.from_pretrained(
         None,
         config=copy.deepcopy(network.config),
         state_dict=state,

@@ -1,0 +1,92 @@
+"""Against PEFT's own forward pass, from the folders that PEFT saves."""
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from icot_perf.errors import InputError
+from icot_perf.models.layouts import open_checkpoint
+from tests import tiny
+from tests.models.saving import assert_same_model, edit_json, prefixed, save_file
+
+peft = pytest.importorskip("peft")
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+
+def adapt(module, **options):
+    adapted = peft.get_peft_model(module, peft.LoraConfig(**{"r": 4, "lora_alpha": 12} | options)).eval()
+    generator = torch.Generator().manual_seed(0)
+    for parameter in adapted.parameters():
+        if parameter.requires_grad:
+            parameter.data += 0.1 * torch.randn(parameter.shape, generator=generator)
+    return adapted
+
+
+def save_adapter(tmp_path, architecture="llama", added=0, **options):
+    module = AutoModelForCausalLM.from_pretrained(tiny.save(tiny.model(architecture), tmp_path / "base"))
+    if added:
+        module.resize_token_embeddings(tiny.VOCABULARY + added, mean_resizing=False)
+    adapted = adapt(module, **options)
+    adapted.save_pretrained(tmp_path / "adapter")
+    return adapted, str(tmp_path / "adapter")
+
+
+@pytest.mark.parametrize(
+    ("architecture", "options"),
+    [
+        ("gpt2", {"target_modules": "all-linear"}),
+        ("gpt2", {"target_modules": ["wte", "wpe", "lm_head"]}),
+        ("gpt2", {"bias": "all"}),
+        ("gpt2", {"bias": "lora_only"}),
+        ("gpt2", {"modules_to_save": ["lm_head", "ln_f"]}),
+        ("llama", {"target_modules": "all-linear", "use_rslora": True}),
+        ("llama", {"rank_pattern": {"q_proj": 2}, "alpha_pattern": {"layers.1.self_attn.v_proj": 3}}),
+        ("llama", {"added": 2}),
+        ("llama3", {"added": 2}),
+        ("llama3", {"target_modules": ["embed_tokens"]}),
+        ("llama3", {"target_modules": ["lm_head"]}),
+        ("llama3", {"modules_to_save": ["embed_tokens"]}),
+        ("llama3", {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}),
+        ("llama3", {"target_modules": ["embed_tokens"], "ensure_weight_tying": True}),
+        ("llama3", {"added": 2, "target_modules": ["embed_tokens", "q_proj"]}),
+        ("phi3", {"target_modules": "all-linear"}),
+    ],
+    ids=str,
+)
+def test_merged_as_peft_computes(architecture, options, tmp_path):
+    adapted, folder = save_adapter(tmp_path, architecture, **options)
+    assert_same_model(open_checkpoint(folder), adapted)
+
+
+@pytest.mark.parametrize(
+    "option",
+    [{"use_dora": True}, {"lora_bias": True}, {"trainable_token_indices": [1]}, {"init_lora_weights": "pissa"}],
+)
+def test_other_options_are_refused_by_name(option, tmp_path):
+    with pytest.raises(InputError, match=f"{next(iter(option))} = .*merge_and_unload"):
+        open_checkpoint(save_adapter(tmp_path, **option)[1])
+
+
+def test_another_revision_of_the_base_is_asked_for(tmp_path):
+    adapted, folder = save_adapter(tmp_path)
+    edit_json(tmp_path / "adapter/adapter_config.json", revision="step1000")
+    with pytest.raises(InputError, match=r"step1000.*--base"):
+        open_checkpoint(folder)
+    assert_same_model(open_checkpoint(folder, base=str(tmp_path / "base")), adapted)
+
+
+def test_the_wrong_base_is_refused(base, tmp_path):
+    with pytest.raises(InputError, match=r"q_proj.*base model lacks"):
+        open_checkpoint(save_adapter(tmp_path)[1], base=base)
+
+
+@pytest.mark.parametrize("architecture", ["gpt2", "llama3"])
+def test_codi_upcasts_its_base_before_merging(architecture, tmp_path):
+    base = str(tiny.save(tiny.model(architecture, seed=1), tmp_path / "base"))
+    adapted = adapt(tiny.model(architecture, vocab_size=tiny.VOCABULARY + 3).bfloat16(), target_modules="all-linear")
+    path = save_file(prefixed("codi.", adapted.state_dict()), tmp_path / "codi.bin")
+    checkpoint = open_checkpoint(path, kind="codi", base=base, lora_alpha=12)
+    assert checkpoint.dtype == torch.bfloat16
+    for name, buffer in tiny.model(architecture).named_buffers():  # RoPE's frequencies are not stored, so not rounded
+        adapted.get_base_model().get_submodule(name.rpartition(".")[0]).register_buffer(name.rpartition(".")[2], buffer)
+    assert_same_model(checkpoint, adapted.float())
