@@ -3,7 +3,7 @@
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any, TypedDict, TypeVar
 
 from msgspec.structs import asdict
 
@@ -17,6 +17,7 @@ from icot_perf.text import suggestion
 
 DEMO = Path(__file__).parents[1] / "demo" / "study.toml"
 Name = str | os.PathLike[str]
+Changed = TypeVar("Changed", Row, Group, Settings)
 
 
 class Options(TypedDict, total=False):
@@ -141,7 +142,7 @@ def _overridden_row(row: Row, is_baseline: bool, given: dict[str, Any]) -> Row:
     return _changed(row, changes)
 
 
-def _changed(record: Any, changes: dict[str, Any]) -> Any:
+def _changed(record: Changed, changes: dict[str, Any]) -> Changed:
     return convert(asdict(record) | changes, type(record), _WHERE)
 
 
