@@ -42,7 +42,7 @@ def compute_metrics(
             key: _on_disk(value, Path(scratch, key), has_base=options.get("base") is not None)
             for key, value in (("model", model), ("baseline", baseline_model))
         }
-        arguments = options | pair | {"out": options.get("out") or Path(scratch, "run")}
+        arguments: dict[str, Any] = options | pair | {"out": options.get("out") or Path(scratch, "run")}
         report = profile(task=task, **arguments)
     if failed := next((row for row in report.rows if row.failure), None):
         raise RunError(f"The {failed.label} could not be measured. {failed.failure}")
