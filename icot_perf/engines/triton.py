@@ -45,20 +45,21 @@ class TritonEngine(PackedEngine):
             return settings
         from icot_perf.engines.launches import list_launches
 
-        tiles = self._tuned_tiles()
+        tiles = self.tiles()
         for network in networks:
             list_launches(network, dtype, tiles, self.pdl)
         return settings | tiles.describe()
 
     def runner(self, loaded: Sequence[Any], extras: Mapping[str, Tensor], job: Job) -> Runner:
-        from icot_kernels.tiles import InterpreterTiles
         from icot_perf.engines.triton_decoder import TritonDecoder
 
-        tiles = InterpreterTiles() if self.interpreted else self._tuned_tiles()
-        decoders = [TritonDecoder(weights, job, tiles, self.pdl) for weights in loaded]
+        decoders = [TritonDecoder(weights, job, self.tiles(), self.pdl) for weights in loaded]
         return GraphRunner(decoders, extras, job, Capturer(self.device))
 
-    def _tuned_tiles(self) -> Any:
+    def tiles(self) -> Any:
+        from icot_kernels.tiles import InterpreterTiles
         from icot_kernels.tuned import TunedTiles, read_table
 
+        if self.interpreted:
+            return InterpreterTiles()
         return TunedTiles(read_table().entries(torch.cuda.get_device_name(self.device), self.pdl))

@@ -61,7 +61,7 @@ def advance_kernel(
     tl.store(state + POSITION, position, mask=goes_on)
     for first in tl.static_range(0, WIDTH, BLOCK):
         columns = first + tl.arange(0, BLOCK)
-        mask = goes_on & (columns < WIDTH)
+        mask = columns < tl.where(goes_on, WIDTH, 0)
         x = tl.load(token_table + token.to(tl.int64) * WIDTH + columns, mask=mask).to(tl.float32)
         if position_table is not None:
             x += tl.load(position_table + position * WIDTH + columns, mask=mask).to(tl.float32)

@@ -92,9 +92,9 @@ def attend_kernel(
     key = load_head(new + (HEADS + kv_head) * SIZE, here, here >= 0, key_gain, cos, sin, EPS, ROTATED, SIZE, PADDED)
     value = tl.load(new + (HEADS + KV_HEADS + kv_head) * SIZE + value_dims, mask=value_dims < SIZE, other=0.0)
     new_key, new_value = round_to(key, keys.dtype.element_ty), round_to(value, values.dtype.element_ty)
-    writes = head % (HEADS // KV_HEADS) == 0
-    tl.store(keys + now * SIZE + dims, new_key, mask=writes & (part == 0) & (dims < SIZE))
-    tl.store(values + now * SIZE + value_dims, new_value, mask=writes & (value_dims < SIZE))
+    written = tl.where(head % (HEADS // KV_HEADS) == 0, SIZE, 0)
+    tl.store(keys + now * SIZE + dims, new_key, mask=dims < tl.where(part == 0, written, 0))
+    tl.store(values + now * SIZE + value_dims, new_value, mask=value_dims < written)
 
     softmax = (tl.sum(new_key.to(tl.float32) * query), tl.full((), 1.0, tl.float32), new_value.to(tl.float32))
     softmax = _absorb(softmax, query, old_keys, old_values, rows < now)

@@ -68,7 +68,7 @@ def attend_prompt_kernel(
         starts = qkv + seen * STRIDE + (HEADS + kv_head) * SIZE
         k = round_to(load_head(starts, seen, seen < count, key_gain, cos, sin, EPS, ROTATED, SIZE, PADDED), DTYPE)
         v = round_to(tl.load(starts + KV_HEADS * SIZE + dims, mask=inside, other=0.0), DTYPE)
-        writes = inside & (first == own) & (head % (HEADS // KV_HEADS) == 0)
+        writes = inside & (seen >= tl.where(head % (HEADS // KV_HEADS) == 0, own, count))
         tl.store(keys + (kv_head * capacity + seen) * SIZE + dims, k, mask=writes)
         tl.store(values + (kv_head * capacity + seen) * SIZE + dims, v, mask=writes)
 

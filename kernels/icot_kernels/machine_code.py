@@ -1,25 +1,42 @@
-"""What a launch compiles to for a given card. This needs no GPU, but a process in which Triton does not interpret."""
+"""What a launch compiles to for a given card, and what is wrong with it.
+
+This needs no GPU, but a process in which Triton does not interpret.
+"""
 
 import re
 import subprocess
 import tempfile
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import triton
 from triton.backends.compiler import GPUTarget
 
 from icot_kernels.launch import Launch
 
+REGISTERS_PER_SM = 65_536
+SHARED_BYTES_PER_PROGRAM = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024}
+_WAIT = "ACQBULK"
+
 
 class MachineCode(NamedTuple):
-    registers: int
+    registers: int  # of a thread
     spilled_bytes: int
     shared_bytes: int
     instructions: tuple[str, ...]  # opcodes with their modifiers, in program order
 
-    def matching(self, pattern: str) -> int:
-        return sum(bool(re.match(pattern, opcode)) for opcode in self.instructions)
+    @property
+    def barriers(self) -> int:
+        return sum(opcode.startswith("BAR") for opcode in self.instructions)
+
+    @property
+    def wide_loads(self) -> int:
+        """The 128-bit loads from global memory, to registers or to shared memory."""
+        return sum(opcode.startswith("LDG") and ".128" in opcode for opcode in self.instructions)
+
+    @property
+    def narrow_loads(self) -> int:
+        return sum(bool(re.match(r"LDG(STS)?\.", opcode)) for opcode in self.instructions) - self.wide_loads
 
 
 class _AbsentCard:
@@ -39,7 +56,10 @@ class _AbsentCard:
 def compile_for(launch: Launch, capability: int) -> MachineCode:
     """Compile for sm_`capability`. The process can launch no kernel afterwards."""
     triton.runtime.driver.set_active(_AbsentCard(capability))
-    kernel = launch.compile()
+    return disassemble(launch.compile())
+
+
+def disassemble(kernel: Any) -> MachineCode:
     with tempfile.TemporaryDirectory() as folder:
         cubin = Path(folder, "kernel.cubin")
         cubin.write_bytes(kernel.asm["cubin"])
@@ -48,3 +68,43 @@ def compile_for(launch: Launch, capability: int) -> MachineCode:
     usage = {name: int(value) for name, value in re.findall(r"\b(REG|STACK):(\d+)", listing)}
     opcodes = re.findall(r"/\*[0-9a-f]{4,}\*/\s+(?:@!?U?P\w+\s+)?([A-Z][\w.]*)", listing)
     return MachineCode(usage["REG"], usage["STACK"], kernel.metadata.shared, tuple(opcodes))
+
+
+def program_registers(launch: Launch, code: MachineCode) -> int:
+    return -(-code.registers // 8) * 8 * 32 * launch.warps  # they are handed out in eights
+
+
+def faults(launch: Launch, code: MachineCode, capability: int) -> list[str]:
+    found = []
+    if code.spilled_bytes:
+        found.append(f"spills {code.spilled_bytes} bytes")
+    if code.shared_bytes > SHARED_BYTES_PER_PROGRAM.get(capability, SHARED_BYTES_PER_PROGRAM[89]):
+        found.append(f"needs {code.shared_bytes} bytes of shared memory")
+    if "weight" in launch.arguments and not _weight_loads_are_wide(launch, code):
+        found.append("loads weights in less than 128 bits")
+    if launch.pdl:
+        found += _pdl_faults(code)
+    return found
+
+
+def _weight_loads_are_wide(launch: Launch, code: MachineCode) -> bool:
+    """Whether the loads that can be the weights' are enough to bring a thread its share of them at 128 bits each."""
+    arguments = launch.arguments
+    if "STACK" in arguments:  # a matvec, whose weights carry their hint
+        values = arguments["STACK"] * arguments["ROWS"] * arguments["K"]
+        pattern = r"LDG\.E\." + {"evict_first": "EF", "evict_last": "EL"}[arguments["EVICTION"]] + r"\.128"
+    else:  # a matmul, whose weights are copied to shared memory once for each stage of its pipeline
+        values = arguments["OUTPUTS"] * arguments["DEPTH"] * launch.stages
+        pattern = r"LDGSTS.*\.128"
+    share = values * (1 + arguments["GATED"]) * arguments["weight"].element_size() / (32 * launch.warps)
+    return bool(16 * sum(bool(re.match(pattern, opcode)) for opcode in code.instructions) >= share)
+
+
+def _pdl_faults(code: MachineCode) -> list[str]:
+    if code.instructions.count(_WAIT) != 1:
+        return ["does not wait exactly once"]
+    early = code.instructions[: code.instructions.index(_WAIT)]
+    unhinted = [op for op in early if re.match(r"LDG(STS)?\.", op) and not re.search(r"\.E[FL]\b", op)]
+    stores = [op for op in early if re.match(r"(STG|ATOMG|RED)\b", op)]
+    leaves = [op for op in early if op == "EXIT"]
+    return [f"has {opcode} before its wait" for opcode in dict.fromkeys(unhinted + stores + leaves)]

@@ -18,9 +18,11 @@ class MatvecTile(NamedTuple):
     """A program owns `stack` tiles of `rows` rows, which share its copy of x, and holds each as chunks of columns."""
 
     rows: int
-    stack: int
+    stack: int  # 1, 2 or 4
     chunk: int
     warps: int
+    late_trigger: bool = False  # under PDL, let the next kernel start only once all before this one are complete
+    eviction: str = "evict_first"  # the weights' cache hint
 
     def programs(self, linear: Linear) -> int:
         return -(-linear.outputs // (self.rows * self.stack))
@@ -40,12 +42,32 @@ def _load_chunks(starts: tl.tensor, K: tl.constexpr, CHUNK: tl.constexpr, HINT: 
 
 
 @triton.jit
-def _inner(a: tl.tuple, b: tl.tuple) -> tl.tensor:
-    """Each row's inner product, in float32, with one reduction across threads for all chunks."""
+def _products(a: tl.tuple, b: tl.tuple) -> tl.tensor:
+    """a × b in float32, summed over the chunks. Each thread still holds its own columns."""
     total = a[0].to(tl.float32) * b[0]
     for index in tl.static_range(1, len(a)):
         total += a[index].to(tl.float32) * b[index]
-    return tl.sum(total, axis=1)
+    return total
+
+
+@triton.jit
+def _join_halves(parts: tl.tuple) -> tl.tuple:
+    joined: tl.tuple = ()
+    for index in tl.static_range(len(parts) // 2):
+        joined += (tl.join(parts[index], parts[index + len(parts) // 2]),)
+    return joined
+
+
+@triton.jit
+def _row_sums(parts: tl.tuple) -> tl.tensor:
+    """[row, part] from 1, 2, 4 or 8 parts of [row, CHUNK].
+
+    They are joined first: a reduction across warps costs the same barriers for all of them as for one.
+    """
+    COUNT: tl.constexpr = len(parts)
+    for _ in tl.static_range((COUNT > 1) + (COUNT > 2) + (COUNT > 4)):
+        parts = _join_halves(parts)
+    return tl.reshape(tl.sum(parts[0], axis=1), (parts[0].shape[0], COUNT))
 
 
 @triton.jit
@@ -62,7 +84,7 @@ def _center(xs: tl.tuple, K: tl.constexpr, CHUNK: tl.constexpr) -> tl.tuple:
 
 @triton.jit
 def _normalize(xs: tl.tuple, gains: tl.tuple, shifts: tl.tuple, K: tl.constexpr, EPS: tl.constexpr) -> tl.tuple:
-    scale = tl.rsqrt(_inner(xs, xs) / K + EPS)[:, None]
+    scale = tl.rsqrt(tl.sum(_products(xs, xs), axis=1) / K + EPS)[:, None]
     normed: tl.tuple = ()
     for index in tl.static_range(len(xs)):
         x = xs[index] * scale * gains[index].to(tl.float32)
@@ -92,6 +114,7 @@ def matvec_kernel(
     STACK: tl.constexpr,
     CHUNK: tl.constexpr,
     LATE_TRIGGER: tl.constexpr,
+    EVICTION: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """out[N] = (or +=) activation(weight[N, K] · norm(x[K]) + bias).
@@ -102,15 +125,16 @@ def matvec_kernel(
     if PDL and not LATE_TRIGGER:
         tl.extra.cuda.gdc_launch_dependents()
     HALVES: tl.constexpr = 2 if GATED else 1
-    first_rows = tl.program_id(0) * (STACK * ROWS) + tl.arange(0, ROWS)
+    first_rows = tl.program_id(0) * (STACK * ROWS) + tl.arange(0, ROWS)[:, None] * STACK
+    outputs = first_rows + tl.arange(0, STACK)[None, :]
     tiles: tl.tuple = ()
-    biases: tl.tuple = ()
     for index in tl.static_range(STACK * HALVES):
         # Rows past the end read the last row again, which spares the wide loads a mask.
-        rows = tl.minimum(first_rows + index // HALVES * ROWS, N - 1) + index % HALVES * N
-        tiles += (_load_chunks(weight + rows.to(tl.int64)[:, None] * K, K, CHUNK, "evict_first"),)
-        if bias is not None:
-            biases += (tl.load(bias + rows, eviction_policy="evict_first"),)
+        rows = tl.minimum(first_rows + index // HALVES, N - 1) + index % HALVES * N
+        tiles += (_load_chunks(weight + rows.to(tl.int64) * K, K, CHUNK, EVICTION),)
+    biases: tl.tuple = ()
+    for half in tl.static_range(0 if bias is None else HALVES):
+        biases += (tl.load(bias + half * N + outputs, mask=outputs < N, eviction_policy="evict_first"),)
     # Vectors are loaded in the tile's shape, so that no value has to move between threads.
     spread = tl.zeros((ROWS, 1), tl.int32)
     gains = () if gain is None else _load_chunks(gain + spread, K, CHUNK, "evict_last")
@@ -125,25 +149,23 @@ def matvec_kernel(
         xs = _center(xs, K, CHUNK)
     if gain is not None:
         xs = _normalize(xs, gains, shifts, K, EPS)
-    ys: tl.tuple = ()
+    parts: tl.tuple = ()
     for index in tl.static_range(STACK * HALVES):
-        y = _inner(tiles[index], xs)
-        if bias is not None:
-            y += biases[index].to(tl.float32)
-        ys += (y,)
-    key = tl.full((ROWS,), -(2**63), tl.int64)
-    for index in tl.static_range(STACK):
-        rows = first_rows + index * ROWS
-        y = activate(ys[index * HALVES], ACTIVATION)
-        if GATED:
-            y *= ys[index * HALVES + 1]
-        if ACCUMULATE:
-            y += tl.load(out + rows, mask=rows < N)
-        tl.store(out + rows, y, mask=rows < N)
-        if best is not None:
-            key = tl.where((rows < N) & (rows != BANNED), tl.maximum(key, pack_key(y, rows)), key)
+        parts += (_products(tiles[index], xs),)
+    y = _row_sums(parts)
+    if GATED:
+        y, up = tl.split(tl.reshape(y, (ROWS, STACK, 2)))
+    if bias is not None:
+        y += biases[0].to(tl.float32)
+    y = activate(y, ACTIVATION)
+    if GATED:
+        y *= up if bias is None else up + biases[1].to(tl.float32)
+    if ACCUMULATE:
+        y += tl.load(out + outputs, mask=outputs < N)
+    tl.store(out + outputs, y, mask=outputs < N)
     if best is not None:
-        tl.store(best + tl.program_id(0), tl.max(key, axis=0))
+        keys = tl.where((outputs < N) & (outputs != BANNED), pack_key(y, outputs), -(2**63))
+        tl.store(best + tl.program_id(0), tl.max(keys))
 
 
 def matvec(
@@ -154,11 +176,9 @@ def matvec(
     *,
     pdl: bool,
     accumulate: bool = False,
-    late_trigger: bool = False,
     best: Tensor | None = None,
     banned_id: int | None = None,
 ) -> Launch:
-    """`late_trigger` holds the next kernel back until all before this one are complete, so that it may read theirs."""
     arguments = {
         "x": x,
         "out": out,
@@ -169,7 +189,8 @@ def matvec(
         "ROWS": tile.rows,
         "STACK": tile.stack,
         "CHUNK": tile.chunk,
-        "LATE_TRIGGER": late_trigger,
+        "LATE_TRIGGER": tile.late_trigger,
+        "EVICTION": tile.eviction,
     }
     return Launch(matvec_kernel, (tile.programs(linear),), arguments, tile.warps, pdl)
 

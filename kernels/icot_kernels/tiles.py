@@ -33,8 +33,8 @@ class GpuTiles:
         warps = max(4, row_warps)
         rows = warps // row_warps
         # More tiles to a program mean fewer reads of x, as long as there are programs to fill the card twice.
-        stack = min(12 // (chunks * halves), linear.outputs // (rows * 2 * _SMS), 4)
-        return MatvecTile(rows, max(1, stack), per_warp * row_warps, warps)
+        most = min(12 // (chunks * halves), linear.outputs // (rows * 2 * _SMS))
+        return MatvecTile(rows, 4 if most >= 4 else 2 if most >= 2 else 1, per_warp * row_warps, warps)
 
     def matmul(self, linear: Linear, positions: int) -> MatmulTile:
         outputs = 64 if linear.outputs >= 64 * _SMS else 32 if linear.outputs >= 24 * _SMS else 16
@@ -42,7 +42,7 @@ class GpuTiles:
             return MatmulTile(16, min(outputs, 32), 32, warps=4, stages=3)
         if linear.weight.numel() < 2**23 or positions <= 16:
             return MatmulTile(16, outputs, 128, warps=4, stages=4)
-        return MatmulTile(min(64, _power_of_two(positions)), max(outputs, 32), 64, warps=4, stages=4)
+        return MatmulTile(min(64, _power_of_two(positions)), 32 if linear.gated else max(outputs, 32), 64, warps=4, stages=4)
 
     def attend(self, attention: Attention, element_size: int) -> AttendTile:
         size = padded_head_size(attention)

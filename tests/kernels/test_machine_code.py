@@ -1,0 +1,68 @@
+"""The engine's real launches, compiled for cards that need not be present. Compiling needs a process of its own."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+triton = pytest.importorskip("triton")
+
+ROOT = Path(__file__).parents[2]
+# Register counts differ between releases of Triton, so spills are gated on the H100 host's.
+ON_HOST_VERSION = triton.__version__ == "3.6.0"
+
+
+def python(*arguments):
+    environment = os.environ | {
+        "TRITON_INTERPRET": "0",
+        "PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "kernels"), *sys.path]),
+    }
+    return subprocess.run([sys.executable, *arguments], cwd=ROOT, env=environment, capture_output=True, text=True)
+
+
+def tabulate(*arguments):
+    result = python("benchmarks/launch_table.py", *arguments)
+    faults = [line for line in result.stderr.splitlines() if ON_HOST_VERSION or "spills" not in line]
+    assert faults == [] or result.returncode == 0, result.stderr
+    return result.stdout
+
+
+def test_the_papers_models_compile_cleanly_for_the_h100():
+    table = tabulate()
+    for launches, megabytes in [(62, "247"), (122, "708"), (162, "7,445"), (162, "14,221")]:
+        assert f"A token takes {launches} launches and {megabytes} MB" in table
+    if ON_HOST_VERSION:
+        assert table == (ROOT / "docs" / "launches.md").read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        "gpt2 gpt2-medium --dtype float32 --prompt-length 11",
+        "gpt2 --dtype float16 --prompt-length 11",
+        "gpt2 mistral-7b --capability 80",
+        "gpt2 mistral-7b --capability 89",
+    ],
+)
+def test_other_dtypes_and_cards(arguments):
+    assert "| advance" in tabulate(*arguments.split())
+
+
+def test_planted_faults_are_caught(tmp_path):
+    result = python("-m", "tests.kernels.faulty_launches", str(tmp_path))
+    assert result.returncode == 0, result.stderr
+    found = json.loads(result.stdout)
+    assert found.pop("none") == []
+    expected = {
+        "huge tile": "spills",
+        "misaligned matvec": "less than 128 bits",
+        "misaligned matmul": "less than 128 bits",
+        "early load": "before its wait",
+        "no wait": "does not wait",
+    }
+    assert {name: any(expected[name] in fault for fault in faults) for name, faults in found.items()} == dict.fromkeys(
+        expected, True
+    )
