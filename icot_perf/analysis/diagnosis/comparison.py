@@ -36,8 +36,8 @@ def compare_runs(old: Sequence[Run], new: Sequence[Run], margin: float) -> Compa
     verdict = min((row.verdict for row in rows), key=_PRECEDENCE.index, default=_PRECEDENCE[-1])
     if verdict == "not comparable" and not matches and not _data(old).isdisjoint(_data(new)):
         verdict = "inconclusive"  # the examples are shared, and no row is
-    folders = (tuple(run.folder for run in runs) for runs in (old, new))
-    return Comparison(verdict, margin, *folders, tuple(rows), _joined(rows), tuple(_notes([*old, *new], rows)))
+    was, now = (tuple(run.folder for run in runs) for runs in (old, new))
+    return Comparison(verdict, margin, was, now, tuple(rows), _joined(rows), tuple(_notes([*old, *new], rows)))
 
 
 def _data(runs: Sequence[Run]) -> set[str]:
