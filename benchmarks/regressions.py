@@ -121,7 +121,7 @@ CASES = (
     Case("longer-outputs", "tokens", Setup({**SMALL, "max_new_tokens": 5}), Setup(SMALL)),
     Case("host-delay", "host", *small(lambda: stretched(HfRunner, "generate", 1.5))),
     Case("slower-decode", "decode", *small(lambda: stretched(HfDecoder, "feed", 1.5, lambda ids: len(ids) == 1))),
-    Case("slower-prefill", "prefill", *small(lambda: stretched(HfDecoder, "prefill", 4.0))),
+    Case("slower-prefill", "prefill", *small(lambda: stretched(HfDecoder, "prefill", 6.0))),
     Case("slow-operator", "kernel", Setup(TRACED), Setup(TRACED, slow_tanh), word="aten::tanh"),
     Case("fewer-threads", "threads", Setup({**WIDE, "threads": 2}), Setup(WIDE)),
     # Which of the two is faster depends on the processor.
@@ -217,6 +217,7 @@ def main() -> None:
         lines.append(fault_line(case, compare(folder / "old", folder / "new")))
     if arguments.pairs:
         lines += identical_lines(arguments.out, arguments.pairs, arguments.processes)
+    gc.unfreeze()  # Triton reports what is still frozen at exit as leaked
     print(tabulate.tabulate(lines, ("Case", "Verdict", "Top finding", "Result"), "pipe"))
     versions = ", ".join(f"{name} {environment.versions[name]}" for name in ("torch", "transformers"))
     print(f"\n{environment.cpu}, {os.cpu_count()} cores; {versions}; {time.monotonic() - started:.0f} s.")

@@ -1,5 +1,6 @@
 """From the events of a Chrome trace, as torch.profiler writes them, to a summary per kernel."""
 
+import re
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,6 +13,8 @@ __all__ = ["EXAMPLE", "PREFILL", "PREFILL_AND_HIDDEN", "STEP", "summarize_events
 EXAMPLE, PREFILL, PREFILL_AND_HIDDEN, STEP = "example", "prefill", "prefill and hidden passes", "decode step"
 _ON_THE_DEVICE = ("kernel", "gpu_memcpy", "gpu_memset")
 _LAUNCHES = ("cuda_runtime", "cuda_driver")
+# torch.compile adds a hash or a serial number, with which the same code would seem to vanish and appear.
+_COMPILED = re.compile(r"(?:## Call )?(CompiledFxGraph|Torch-Compiled Region)\b.*")
 
 Event = Mapping[str, Any]
 
@@ -102,6 +105,7 @@ def _operators(events: Sequence[Event]) -> list[_Work]:
         if callers:
             caller = works[callers[-1][1]]
             works[callers[-1][1]] = caller._replace(own_ns=caller.own_ns - (end_ns - span.start_ns))
-        works.append(_Work(span.name, span.start_ns, end_ns - span.start_ns, not callers))
+        name = compiled[1] if (compiled := _COMPILED.fullmatch(span.name)) else span.name
+        works.append(_Work(name, span.start_ns, end_ns - span.start_ns, not callers))
         callers.append((end_ns, len(works) - 1))
     return works

@@ -65,3 +65,14 @@ def test_a_gpu_trace_with_only_the_hosts_events_is_no_summary():
     events = [event("user_annotation", EXAMPLE, 0, 100), *graph(PREFILL, 1), event("cpu_op", "linear", 2, 3)]
     assert summarize_events(events, [1], True, "file") is None
     assert summarize_events([], [1], False, "file") is None
+
+
+def test_compiled_code_has_the_same_name_in_every_run():
+    events = [
+        event("user_annotation", EXAMPLE, 0, 100),
+        event("user_annotation", PREFILL, 0, 90),
+        event("cpu_op", "Torch-Compiled Region: 0/1", 10, 50),
+        event("cpu_op", "## Call CompiledFxGraph fe2ixbcspzlnmuxbg74aayo2 ##", 15, 45),
+    ]
+    names = [kernel.name for kernel in summarize_events(events, [1], False, "file").kernels]
+    assert names == ["CompiledFxGraph", "Torch-Compiled Region"]
