@@ -9,7 +9,7 @@ Three rules hold for all of them, and tests check each:
 - Only a load that carries an eviction hint may come before the wait. The hint survives into the machine code, where
   it shows that the compiler has moved no other load up.
 
-A mask never combines a scalar condition with a block by `&`: Triton 3.9's interpreter gives that the wrong type.
+A scalar condition is never part of a block's mask: Triton 3.9's interpreter gives that the wrong type.
 
 Nothing here is public API.
 """

@@ -36,8 +36,9 @@ def embed_kernel(
     if position_table is not None:
         x += tl.load(position_table + rows * WIDTH + columns, mask=mask).to(tl.float32)
     tl.store(residual + rows * WIDTH + columns, x, mask=mask)
-    fields = tl.arange(0, STATE_SIZE)
-    tl.store(state + fields, tl.where(fields == POSITION, count - 1, 0), mask=tl.program_id(0) == 0)
+    if tl.program_id(0) == 0:
+        fields = tl.arange(0, STATE_SIZE)
+        tl.store(state + fields, tl.where(fields == POSITION, count - 1, 0))
 
 
 def embed(
