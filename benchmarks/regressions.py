@@ -22,6 +22,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
+import numpy as np
 import tabulate
 import torch
 
@@ -89,7 +90,7 @@ def slow_tanh() -> Iterator[None]:
 
     def tanh(x: torch.Tensor) -> torch.Tensor:
         spin(400e-6)
-        return torch.tanh(x, out=torch.empty_like(x))
+        return torch.from_numpy(np.tanh(x.numpy()))
 
     library = torch.library.Library("aten", "IMPL")
     library.impl("tanh", tanh, "CPU")
