@@ -1,5 +1,6 @@
 import math
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from benchmarks.demo_data import CHAIN_TOKENS, EOS, IGNORED, PROMPT_TOKENS, VOCA
 from benchmarks.train_demo import Recipe, Schedule, Stage
 from icot_perf.errors import InputError
 
+DEMO = Path(__file__).parents[2] / "icot_perf" / "demo"
 TINY = Recipe(layers=1, width=8, heads=2, batch_size=4, warmup_steps=2, check_every_steps=2, compiled=False)
 BRIEF = Schedule(patience_steps=3, explicit_decay_steps=2, implicit_decay_steps=3)
 
@@ -147,3 +149,23 @@ def test_export_is_an_ordinary_folder_with_the_trained_logits(unbroken, tmp_path
     assert (model.config.activation_function, model.dtype) == ("gelu_new", torch.float32)
     assert tokenizer.decode(ids[0, PROMPT_TOKENS:], skip_special_tokens=True) == f"#### {ANSWER}"
     torch.testing.assert_close(model(ids).logits, unbroken["icot-si"].model(ids).logits)
+
+
+def test_shipped_test_set_is_the_one_held_out():
+    assert (DEMO / "mult_3x3_test.txt").read_text(encoding="utf-8") == demo_data.format_test_set()
+
+
+def test_shipped_demo_fits_in_ten_megabytes():
+    assert len(list(DEMO.glob("*/model.safetensors"))) == 3
+    assert sum(path.stat().st_size for path in DEMO.rglob("*") if path.is_file()) <= 10_000_000
+
+
+@pytest.mark.parametrize(("name", "chain_tokens", "target"), [("explicit-cot", 24, 0.98), ("icot-si", 0, 0.90)])
+def test_shipped_checkpoint_reaches_its_target(name, chain_tokens, target, written_test_pairs):
+    model, tokenizer = AutoModelForCausalLM.from_pretrained(DEMO / name), AutoTokenizer.from_pretrained(DEMO / name)
+    questions = [" ".join(f"{b}*{a}"[::-1]) for a, b in written_test_pairs]
+    prompts = tokenizer([f" {question} {EOS}" for question in questions], return_tensors="pt")
+    ids = model.generate(**prompts, do_sample=False, eos_token_id=None, max_new_tokens=chain_tokens + 9)
+    endings = tokenizer.batch_decode(ids[:, PROMPT_TOKENS + chain_tokens :])
+    golds = [f"{EOS} #### {' '.join(f'{a * b:06d}'[::-1])} {EOS}" for a, b in written_test_pairs]
+    assert sum(ending == gold for ending, gold in zip(endings, golds, strict=True)) / len(golds) >= target
