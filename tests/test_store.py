@@ -4,6 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from icot_perf import InputError, RunError, store
+from icot_perf.report import report
 from tests.runs import make_run, row, turn, write_run
 
 
@@ -101,6 +102,7 @@ def test_a_group_whose_job_has_not_started_is_not_passed_over_in_silence(folder,
     store.write_jobs(tmp_path, store.Jobs(1, run.manifest.study, {"run": "7", "02-big": "8"}))
     assert store.find_runs(tmp_path) == [folder]
     assert "These groups have not started: 02-big." in capsys.readouterr().err
+    assert not report(tmp_path).results.finished
 
 
 def test_a_local_run_and_jobs_do_not_share_a_folder(folder, tmp_path, run):

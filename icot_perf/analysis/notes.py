@@ -23,8 +23,10 @@ def row_notes(row: Measurement, turns: int) -> Iterator[Note]:
         yield Note("unfinished", f"Unfinished: {turn.rounds_done} of {turn.rounds} rounds are done{parity}.")
     if contender.timing_only:
         yield Note("timing-only", f"Timing only: lengths are assumed {_assumed_lengths(row)}. There is no accuracy.")
-    if turn.generated and not contender.synthetic_ids:
+    if turn.generated:
         yield Note("generated", "The examples are generated, and are not a published test set.")
+    if contender.rule == "numeric" and not contender.timing_only:
+        yield Note("numeric", "Accuracy is by the numeric rule: the output's last number, compared by value.")
     if contender.interpreted:
         yield Note("interpreted", "The kernels ran in Triton's interpreter, so no speed, latency or energy is stated.")
     if turns > 1:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from time import perf_counter
 
+import numpy as np
 import torch
 
 __all__ = ["read_bandwidth"]
@@ -23,7 +24,7 @@ def read_bandwidth(device: torch.device) -> float:
         with torch.cuda.device(device):
             return 2 * source.nbytes / min(_gpu_seconds(lambda: target.copy_(source)) for _ in range(_REPEATS))
     # Written first: pages that were never touched all map to one page of zeros, which stays in the cache.
-    buffer = torch.ones(_CPU_BYTES // 4, dtype=torch.float32, device=device)
+    buffer = torch.from_numpy(np.ones(_CPU_BYTES // 4, np.float32))  # numpy's, for the huge pages that weights get
     return buffer.nbytes / min(_cpu_seconds(buffer.sum) for _ in range(_REPEATS))
 
 

@@ -3,10 +3,8 @@
 import platform
 import subprocess
 from contextlib import suppress
-from functools import cache
 from importlib import metadata
 
-import cpuinfo
 import torch
 
 from icot_perf.records.conditions import Card, Environment
@@ -32,10 +30,8 @@ def describe_environment(device: torch.device, card: Card | None) -> Environment
     )
 
 
-@cache
 def _processor() -> str:
-    """Kept, because py-cpuinfo takes a second."""
-    return str(cpuinfo.get_cpu_info().get("brand_raw") or platform.machine())
+    return str(torch.cpu.get_capabilities().get("cpu_name") or platform.machine())
 
 
 def _versions() -> dict[str, str]:

@@ -1,8 +1,10 @@
 """The one form in which the fast engines take any architecture."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -17,6 +19,7 @@ ACTIVATIONS: dict[str, Activation] = {
     "relu": "relu",
     "silu": "silu",
 }
+_ALIGNMENT = 64  # a cache line
 
 
 class Block(NamedTuple):
@@ -51,18 +54,23 @@ class Weights(NamedTuple):
         return self.token_table.index_select(0, ids.reshape(-1))
 
 
-class Copier(NamedTuple):
-    """Copies stored tensors to the device. On the meta device it reads nothing."""
+class Copier:
+    """Copies stored tensors to the device, each once. On the meta device it reads nothing.
 
-    tensors: Tensors
-    dtype: torch.dtype
-    device: torch.device
+    On a CPU they are cut from one numpy buffer, for which numpy asks Linux for huge pages. A step streams all weights,
+    and through small pages much of its time would go to translating addresses.
+    """
+
+    def __init__(self, tensors: Tensors, dtype: torch.dtype, device: torch.device) -> None:
+        self.tensors, self.dtype, self.device = tensors, dtype, device
+        size = sum(math.prod(stored.shape) * dtype.itemsize + _ALIGNMENT for stored in tensors.values())
+        self._free = np.empty(size if device.type == "cpu" else 0, np.uint8)
 
     def __call__(self, *names: str, transposed: bool = False) -> Tensor:
         """The tensors joined along their first dimension, or one matrix transposed."""
         shapes: Sequence[tuple[int, ...]] = [self.tensors[name].shape[:: -1 if transposed else 1] for name in names]
         rows = [shape[0] for shape in shapes]
-        joined = torch.empty((sum(rows), *shapes[0][1:]), dtype=self.dtype, device=self.device)
+        joined = self._empty((sum(rows), *shapes[0][1:]))
         if self.device.type != "meta":
             for name, part in zip(names, joined.split(rows), strict=True):
                 source = self.tensors[name].read()
@@ -71,3 +79,10 @@ class Copier(NamedTuple):
 
     def optional(self, *names: str) -> Tensor | None:
         return self(*names) if names[0] in self.tensors else None
+
+    def _empty(self, shape: tuple[int, ...]) -> Tensor:
+        if self.device.type != "cpu":
+            return torch.empty(shape, dtype=self.dtype, device=self.device)
+        start = -self._free.ctypes.data % _ALIGNMENT
+        taken, self._free = np.split(self._free[start:], [math.prod(shape) * self.dtype.itemsize])
+        return torch.frombuffer(taken, dtype=self.dtype).resize_(shape)

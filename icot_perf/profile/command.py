@@ -1,5 +1,6 @@
 """The flags of `profile`."""
 
+import gc
 from pathlib import Path
 from typing import Annotated, Any, cast
 
@@ -58,6 +59,7 @@ def command(
 ) -> None:
     """Measure accuracy and normalised batch-1 speed, from the same calls."""
     options = _as_typed(locals())
+    gc.set_threshold(100_000)  # importing torch and tracing make millions of objects, nearly all of which stay
     sbatch = dict(map(_sbatch_option, slurm or ()))
     if dry_run:
         resolved = resolve_study(study, cast(Options, options))

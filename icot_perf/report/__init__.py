@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from icot_perf.analysis.results import Report
 from icot_perf.errors import InputError
 from icot_perf.records.runs import Run
@@ -12,7 +14,7 @@ from icot_perf.rendering.conditions import with_table_notes
 from icot_perf.rendering.latex import ARTICLE_WIDTH_PT
 from icot_perf.report.files import make_folder, run_folders, write_file
 from icot_perf.report.formats import choose_column_names, choose_format, render
-from icot_perf.store import read_run
+from icot_perf.store import read_run, unstarted_runs
 
 __all__ = ["Rendered", "report"]
 
@@ -53,6 +55,8 @@ def report(
     folders = run_folders([Path(run) for run in runs])
     stored = [read_run(folder) for folder in folders]
     results = with_table_notes(summarize(stored))
+    if any(unstarted_runs(Path(run)) for run in runs):
+        results = replace(results, finished=False)
     text = render(results, stored, format_name, column_names, target.stem if target else "results", latex_width_pt)
     if figures is not None:
         make_folder(Path(figures), "--figures")  # first, since the output may lie in it

@@ -271,3 +271,8 @@ def test_a_stored_run_gives_the_same_report(tmp_path):
 def test_it_loads_nothing_heavy():
     code = "import sys, icot_perf.analysis.summary; print({'torch', 'scipy.stats'} & set(sys.modules))"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "set()\n"
+
+
+def test_the_numeric_rule_is_named_beside_its_accuracy():
+    model, baseline = results(turn(row("model", rule="numeric"), row("baseline")))
+    assert (list(notes(model)), list(notes(baseline))) == (["numeric"], [])

@@ -65,7 +65,9 @@ def check_matvec(module, linear, accumulate=False, stack=1):
 @pytest.mark.parametrize("case", LINEARS)
 def test_matvec(case, dtype):
     check_matvec(matvec, make_linear(dtype=dtype, **LINEARS[case]))
-    check_matvec(matvec, make_linear(dtype=dtype, **LINEARS[case]), accumulate=True, stack=2 if dtype == torch.float16 else 4)
+    check_matvec(
+        matvec, make_linear(dtype=dtype, **LINEARS[case]), accumulate=True, stack=2 if dtype == torch.float16 else 4
+    )
 
 
 def check_matmul(module, linear, length=19):

@@ -1,0 +1,135 @@
+"""The real loop, with a card that the NVML stand-in plays."""
+
+import itertools
+from contextlib import closing
+
+import pytest
+import torch
+
+from icot_perf.analysis.summary import summarize
+from icot_perf.errors import RunError
+from icot_perf.measuring import clock, probes
+from icot_perf.measuring.devices import Bench
+from icot_perf.measuring.nvml import open_card
+from icot_perf.measuring.run import measure_on
+from icot_perf.store import read_run
+from icot_perf.studies.options import resolve_study
+from tests.measuring.nvml_stand_in import CUDA_UUID, GPU_IS_LOST, NOT_SUPPORTED, THERMAL_SLOWDOWN, Fails, stand_in
+
+STATES_PER_ATTEMPT = 4  # before and after each of two rows
+
+
+@pytest.fixture
+def nvml(tmp_path, monkeypatch):
+    monkeypatch.setattr(probes, "ENERGY_SECONDS", 0.05)
+    with stand_in(tmp_path) as card:
+        card.script(energy_step_ms=1)
+        yield card
+
+
+def run(folder, **options):
+    pair = {"model": "random:tiny", "baseline": "random:tiny", "task": "synthetic:3:2", "limit": 12, "rounds": 6}
+    study = resolve_study(None, pair | {"engines": "hf"} | options).study
+    with closing(open_card(CUDA_UUID)) as card:
+        measure_on(Bench(torch.device("cpu"), card), study, folder / "run")
+    stored = read_run(folder / "run")
+    return stored, summarize([stored]).rows[1]
+
+
+def throttle(nvml, first_attempt, attempts, **values):
+    first = STATES_PER_ATTEMPT * first_attempt + 1
+    values = values or {"clock_event_reasons": THERMAL_SLOWDOWN}
+    nvml.script(first=first, last=first + STATES_PER_ATTEMPT * attempts - 1, **values)
+
+
+def notes(row):
+    return " ".join(note.text for note in row.notes)
+
+
+def test_both_rows_take_the_same_examples_in_balanced_order(nvml, tmp_path):
+    stored, row = run(tmp_path)
+    blocks = [
+        (key, [s.example for s in block])
+        for key, block in itertools.groupby(stored.samples, lambda s: (s.round, s.label))
+    ]
+    assert [examples for _, examples in blocks] == [[2 * n, 2 * n + 1] for n in range(6) for _ in range(2)]
+    assert sorted(label for (_, label), _ in blocks[::2]) == ["baseline"] * 3 + ["model"] * 3
+    assert [(reading.round, reading.label) for reading in stored.readings] == [key for key, _ in blocks]
+    assert {reading.after.card.sm_clock_mhz for reading in stored.readings} == {1965}
+    assert (row.n, row.valid_rounds, stored.manifest.environment.card.uuid) == (12, 6, f"GPU-{CUDA_UUID}")
+    assert row.joules_per_example > 0
+    assert stored.manifest.turns[0].contenders[1].phases.decode_step_ns > 0
+
+
+def test_a_passing_throttle_is_measured_again(nvml, tmp_path, capsys):
+    throttle(nvml, first_attempt=2, attempts=1)
+    stored, row = run(tmp_path)
+    assert [reading.attempt for reading in stored.readings if reading.round == 2] == [0, 0, 1, 1]
+    assert (len(stored.samples), row.n, row.valid_rounds) == (24, 12, 6)
+    assert "thermal" in capsys.readouterr().err
+
+
+def test_a_lasting_throttle_is_named_and_kept_out_of_the_ratio(nvml, tmp_path, monkeypatch):
+    throttle(nvml, first_attempt=2, attempts=3)
+    now = [0]
+
+    def scripted_clock():
+        """Every call takes 1 ms, but the row that goes first in a throttled attempt takes 50."""
+        states = nvml.states_read()
+        now[0] += 50_000_000 if 8 < states <= 20 and states % STATES_PER_ATTEMPT == 1 else 1_000_000
+        return now[0]
+
+    monkeypatch.setattr(clock, "perf_counter_ns", scripted_clock)
+    stored, row = run(tmp_path)
+    assert {sample.latency_ns for sample in stored.samples if sample.round == 2} == {1_000_000, 50_000_000}
+    assert (row.n, row.rounds, row.valid_rounds, row.speed_normalized, row.examples_per_s) == (12, 6, 5, 1.0, 1000.0)
+    assert "thermal" in notes(row)
+
+
+def test_rows_at_different_clocks_are_measured_again(nvml, tmp_path):
+    nvml.script(first=1, last=2, sm_clock_mhz=1700)
+    stored, row = run(tmp_path)
+    assert (len(stored.readings), row.valid_rounds) == (14, 6)
+
+
+def test_too_few_valid_rounds_give_no_ratio(nvml, tmp_path):
+    throttle(nvml, first_attempt=1, attempts=99)
+    stored, row = run(tmp_path, retries=1)
+    assert (len(stored.readings), row.n, row.valid_rounds, row.speed_normalized) == (22, 12, 1, None)
+    assert "thermal" in notes(row)
+
+
+def test_a_failing_query_is_null_with_its_reason(nvml, tmp_path):
+    nvml.script(energy_mj=Fails(NOT_SUPPORTED), sm_clock_mhz=Fails(NOT_SUPPORTED))
+    stored, row = run(tmp_path)
+    assert row.speed_normalized > 0
+    assert row.joules_per_example is None
+    assert "supported" in stored.manifest.turns[0].contenders[1].joules_unavailable.lower()
+
+
+def test_a_lost_card_ends_the_run_and_keeps_its_rounds(nvml, tmp_path):
+    nvml.script(first=10, sm_clock_mhz=Fails(GPU_IS_LOST))
+    with pytest.raises(RunError):
+        run(tmp_path)
+    manifest = read_run(tmp_path / "run").manifest
+    assert (manifest.finished, manifest.turns[0].rounds_done) == (False, 2)
+
+
+def test_energy_is_the_counters_rise_over_the_calls_made(monkeypatch):
+    class Card:
+        millijoules = 5000
+
+        def energy_mj(self):
+            return self.millijoules
+
+    class Runner:
+        def settle(self):
+            pass
+
+        def generate(self, request):
+            card.millijoules += 250
+            return [0]
+
+    card = Card()
+    monkeypatch.setattr(probes, "ENERGY_SECONDS", 0.01)
+    assert probes.probe_energy(Runner(), [None], card) == (0.25, None)
