@@ -9,9 +9,7 @@ medians. Exits 1 if a contender fails, or gives a token that rounding cannot exp
 import sys
 from pathlib import Path
 
-if (
-    __name__ == "__main__"
-):  # first on the path, this folder's kernels.py would shadow a package that transformers imports
+if __name__ == "__main__":  # or this folder's kernels.py would shadow a package that transformers imports
     sys.path[0] = str(Path(__file__).parents[1])
 
 import argparse
@@ -47,7 +45,7 @@ CONTENDERS = ("generate", "generate-static", "ctranslate2", "hf", "compiled", "t
 _COLUMNS = {
     "workload": ("Workload", ""),
     "contender": ("Contender", ""),
-    "examples_per_s": ("Examples/s", ".2f"),
+    "examples_per_s": ("Examples/s", ".4g"),
     "us_per_token": ("µs a token", ",.0f"),
     "prefill_ms": ("Prefill ms", ".2f"),
     "share_of_limit": ("Of the limit", ".0%"),

@@ -2,17 +2,15 @@
 
     python benchmarks/gpu_check.py --out DIR [--stage NAME ...]
 
-Each stage runs in its own process under a time limit, and one that fails does not stop the others. After each, DIR holds
-gpu_check.tar.gz with all results so far, and summary.json. The default stages' limits add up to under 8 minutes.
+Each stage runs in its own process under a time limit, and one that fails does not stop the others. After each, DIR
+holds gpu_check.tar.gz with all results so far, and summary.json. The default stages' limits add up to under 8 minutes.
 With --device cpu the stages are rehearsed on a tiny model in Triton's interpreter, which proves nothing of a card.
 """
 
 import sys
 from pathlib import Path
 
-if (
-    __name__ == "__main__"
-):  # first on the path, this folder's kernels.py would shadow a package that transformers imports
+if __name__ == "__main__":  # or this folder's kernels.py would shadow a package that transformers imports
     sys.path[0] = str(Path(__file__).parents[1])
 
 import argparse
@@ -131,9 +129,8 @@ def main() -> int:
     options.out.mkdir(parents=True, exist_ok=True)
     names = [name for name, stage in STAGES.items() if (name in options.stage if options.stage else stage.default)]
     passed = check(names, options.device, options.out, time_scale=5 if options.device == "cpu" else 1)
-    print(
-        f"The {'rehearsal' if options.device == 'cpu' else 'GPU check'} {'passed' if passed else 'FAILED'}: {options.out / ARCHIVE}"
-    )
+    subject = "rehearsal" if options.device == "cpu" else "GPU check"
+    print(f"The {subject} {'passed' if passed else 'FAILED'}: {options.out / ARCHIVE}")
     return int(not passed)
 
 

@@ -10,9 +10,7 @@ Each exits 1 if it misses its bound.
 import sys
 from pathlib import Path
 
-if (
-    __name__ == "__main__"
-):  # first on the path, this folder's kernels.py would shadow a package that transformers imports
+if __name__ == "__main__":  # or this folder's kernels.py would shadow a package that transformers imports
     sys.path[0] = str(Path(__file__).parents[1])
 
 import argparse

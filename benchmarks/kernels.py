@@ -9,9 +9,7 @@ and cache write that are fused into it. On a CPU, with TRITON_INTERPRET=1, every
 import sys
 from pathlib import Path
 
-if (
-    __name__ == "__main__"
-):  # first on the path, this folder's kernels.py would shadow a package that transformers imports
+if __name__ == "__main__":  # or this folder's kernels.py would shadow a package that transformers imports
     sys.path[0] = str(Path(__file__).parents[1])
 
 import copy

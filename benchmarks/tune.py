@@ -10,9 +10,7 @@ twice and its logits pass the parity gate. Without a card, --prune-only shows wh
 import sys
 from pathlib import Path
 
-if (
-    __name__ == "__main__"
-):  # first on the path, this folder's kernels.py would shadow a package that transformers imports
+if __name__ == "__main__":  # or this folder's kernels.py would shadow a package that transformers imports
     sys.path[0] = str(Path(__file__).parents[1])
 
 import time

@@ -35,7 +35,7 @@ def project(x: Tensor, linear: Linear) -> Tensor:
 
 @torch.library.custom_op("icot_perf::few_rows_product", mutates_args=())
 def _few_rows_product(x: Tensor, weight: Tensor) -> Tensor:
-    """x · weightᵀ with the roles swapped, so that oneDNN repacks the few rows of x and streams the weights as they lie."""
+    """x · weightᵀ with the roles swapped, so that oneDNN repacks the few rows of x and not the weights."""
     product: Tensor = torch.ops.mkldnn._linear_pointwise(weight, x, None, "none", [], "")
     return product.T.contiguous()
 

@@ -44,17 +44,18 @@ class Capturer:
         self.asynchronous = device.type == "cuda"
         # One pool will do: whatever outlives a phase is in a buffer that was allocated before it.
         self._pool = torch.cuda.graph_pool_handle() if self.asynchronous else None
+        self._stream = torch.cuda.Stream(device) if self.asynchronous else None
 
     def capture(self, phase: Replay) -> Replay:
         phase()  # compiles
         if not self.asynchronous:
             return phase
-        graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream(self.device)
+        graph = torch.cuda.CUDAGraph()
         self.synchronize()
-        with torch.cuda.stream(stream):
+        with torch.cuda.stream(self._stream):
             phase()  # cuBLAS allocates its workspace on a stream's first use
         self.synchronize()
-        with torch.cuda.graph(graph, pool=self._pool, stream=stream):
+        with torch.cuda.graph(graph, pool=self._pool, stream=self._stream):
             phase()
         return graph.replay
 

@@ -37,7 +37,7 @@ class TritonEngine(PackedEngine):
         return None
 
     def notices(self) -> tuple[str, ...]:
-        return () if self.interpreted else (UNPROVEN,)
+        return (UNPROVEN,)
 
     def settings(self, networks: Sequence[Network], dtype: torch.dtype) -> dict[str, str]:
         settings = {"cuda_graphs": str(self.device.type == "cuda"), "pdl": str(self.pdl), "float32_products": "ieee"}

@@ -1,4 +1,4 @@
-"""Numbers as text. Rounding never makes a figure look perfect, zero, or equal to its baseline when it is not."""
+"""Numbers as text. Rounding never makes an accuracy look perfect, or any figure zero, when it is not."""
 
 import math
 from decimal import ROUND_CEILING, ROUND_FLOOR, Decimal
@@ -9,11 +9,14 @@ _MOST_DECIMALS = 9  # beyond this a difference is the arithmetic's, not the meas
 
 
 def accuracy(value: float) -> str:
-    return _apart_from_0_and_1(value, 3)
+    decimals = 3
+    while round(value, decimals) in (0, 1) and round(value, _MOST_DECIMALS) not in (0, 1):
+        decimals += 1
+    return f"{value:.{decimals}f}"
 
 
 def ratio(value: float) -> str:
-    return _apart_from_0_and_1(value, max(2, _decimals(value, significant=2)))
+    return f"{value:.{max(2, _decimals(value, significant=2))}f}"
 
 
 def quantity(value: float) -> str:
@@ -43,9 +46,3 @@ def _decimals(value: float, significant: int) -> int:
     if value == 0:
         return 0
     return min(_MOST_DECIMALS, max(0, significant - 1 - math.floor(math.log10(abs(value)))))
-
-
-def _apart_from_0_and_1(value: float, decimals: int) -> str:
-    while round(value, decimals) in (0, 1) and round(value, _MOST_DECIMALS) not in (0, 1):
-        decimals += 1
-    return f"{value:.{decimals}f}"

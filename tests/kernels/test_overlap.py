@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 import torch
 
-triton = pytest.importorskip("triton")
+pytest.importorskip("triton")
 
+import triton
 from triton.runtime.interpreter import interpreter_builder
 
 from icot_kernels.tiles import GpuTiles, InterpreterTiles

@@ -148,7 +148,7 @@ def test_a_terminal_gets_a_progress_bar_and_the_results_stay_apart(tmp_path):
     )
     os.close(follower)
     screen = b""
-    with open(leader, "rb", buffering=0) as terminal, pytest.raises(OSError):  # how a closed terminal ends
+    with os.fdopen(leader, "rb", buffering=0) as terminal, pytest.raises(OSError):  # how a closed terminal ends
         while True:
             screen += terminal.read(4096)
     assert json.loads(process.communicate()[0])["rows"][0]["n"] == 3
