@@ -22,7 +22,7 @@ def choose_engine(
     """The named engine, or for `auto` the fastest that can run, with the reasons why faster ones cannot."""
     if name != "auto" and name not in ENGINES:
         raise InputError(f"There is no engine {name!r}. {suggestion(name, ['auto', *ENGINES])}")
-    reasons = []
+    reasons: list[str] = []
     for candidate in ENGINES if name == "auto" else [name]:
         engine = ENGINES[candidate](device, pdl)
         reason = engine.obstacle(networks, dtype)

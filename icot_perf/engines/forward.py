@@ -55,7 +55,7 @@ def _attend(
     queries = queries.unflatten(0, (attention.kv_heads, -1)) * attention.scale
     seen_keys, seen_values = (cache[:, None, : visible.shape[0]].float() for cache in (keys, values))
     if qkv.shape[0] == 1:
-        weights = (queries * seen_keys).sum(dim=-1).masked_fill(hidden, -torch.inf).softmax(dim=-1)
+        weights: Tensor = (queries * seen_keys).sum(dim=-1).masked_fill(hidden, -torch.inf).softmax(dim=-1)
         return (weights[..., None] * seen_values).sum(dim=-2).reshape(1, -1)
     weights = (queries @ seen_keys.mT).masked_fill(hidden, -torch.inf).softmax(dim=-1)
     return (weights @ seen_values).permute(2, 0, 1, 3).flatten(1)

@@ -1,7 +1,7 @@
 """Our own fused kernels in CUDA graphs. Triton itself is imported only once the engine is asked about."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -10,6 +10,9 @@ from icot_perf.engines.graphs import Capturer, GraphRunner
 from icot_perf.engines.packed import PackedEngine
 from icot_perf.engines.runner import Job, Runner
 from icot_perf.models.network import Network
+
+if TYPE_CHECKING:
+    from icot_kernels.tiles import GpuTiles
 
 # Remove this once profiles/recorded/ holds a GPU check that passed.
 UNPROVEN = (
@@ -56,7 +59,7 @@ class TritonEngine(PackedEngine):
         decoders = [TritonDecoder(weights, job, self.tiles(), self.pdl) for weights in loaded]
         return GraphRunner(decoders, extras, job, Capturer(self.device))
 
-    def tiles(self) -> Any:
+    def tiles(self) -> "GpuTiles":
         from icot_kernels.tiles import InterpreterTiles
         from icot_kernels.tuned import TunedTiles, read_table
 
