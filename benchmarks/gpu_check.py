@@ -35,7 +35,7 @@ class Stage(NamedTuple):
     default: bool = True
 
 
-STAGES = {  # each is the function of that name in gpu_stages.py, or else the shape of that name
+STAGES = {  # each is the function of that name in gpu_stages.py, or else is named for its shape
     "tests": Stage(190, timed=False),
     "parity": Stage(190, timed=False),
     "methods": Stage(190, timed=False),
@@ -45,9 +45,11 @@ STAGES = {  # each is the function of that name in gpu_stages.py, or else the sh
     "gpt2": Stage(90, timed=True),
     "engines": Stage(160, timed=True),
     "kernels": Stage(180, timed=True, default=False),
-    "gpt2-medium": Stage(400, timed=True, default=False),
-    "phi-3-mini": Stage(580, timed=True, default=False),
-    "mistral-7b": Stage(580, timed=True, default=False),
+    **{
+        shape + part: Stage(580, timed=True, default=False)
+        for shape in ("gpt2-medium", "phi-3-mini", "mistral-7b")
+        for part in ("", "-engines")
+    },
 }
 
 

@@ -159,7 +159,7 @@ def _replay_us(replay: Callable[[], None]) -> float:
 
 
 def end_to_end(setting: Setting, shape: str) -> Figures:
-    """A shape on 4 × 4 through `profile`, gate and NVML included; for the larger ones, their peers too."""
+    """A shape on 4 × 4 through `profile`, gate and NVML included."""
     for mode in setting.pdl_modes:
         out = setting.folder / f"pdl-{'on' if mode else 'off'}"
         task, limit = setting.pick(("mult:4", 1000 if shape == "gpt2" else 100), ("synthetic:3:2", 1))
@@ -170,8 +170,6 @@ def end_to_end(setting: Setting, shape: str) -> Figures:
         phases = read_manifest(out).turns[0].contenders[0].phases
         step_us = phases and phases.decode_step_ns and phases.decode_step_ns / 1e3
         yield out.name, {"examples_per_s": row.examples_per_s, "us_per_token": step_us, "target_us": TARGETS[shape]}
-    if shape != "gpt2" and setting.on_card:
-        yield from engines(setting, shape)
 
 
 def engines(setting: Setting, shape: str = "gpt2") -> Figures:
@@ -194,7 +192,8 @@ def kernels(setting: Setting) -> Figures:
 
 def main(name: str, device: str, folder: str) -> None:
     setting = Setting(torch.device("cuda", 0) if device == "cuda" else torch.device(device), Path(folder))
-    stage = partial(end_to_end, shape=name) if name in TARGETS else globals()[name]
+    shape = name.removesuffix("-engines")
+    stage = partial(end_to_end if name == shape else engines, shape=shape) if shape in TARGETS else globals()[name]
     figures = {"device": torch.cuda.get_device_name(setting.device) if setting.on_card else "cpu"}
     for key, value in stage(setting):
         figures[key] = value

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import CompileConfig, GenerationConfig
+from transformers import CompileConfig, GenerationConfig, StaticCache
 
 from icot_perf.engines.runner import Request, Runner
 from icot_perf.models.network import Network, load_module
@@ -32,14 +32,23 @@ class Generate(_Peer):
         super().__init__(device)
         self._module = load_module(network, dtype, device)
         self._module.generation_config = config = GenerationConfig(do_sample=False, pad_token_id=0)  # and no EOS
+        # Caches are kept, by their length: with a new one for each call, the graphs could be recorded in the clock.
+        self._caches: dict[int, StaticCache] | None = {} if static else None
         if static:
-            config.cache_implementation, config.compile_config = "static", CompileConfig(dynamic=False)
+            config.compile_config = CompileConfig(dynamic=False)
             config.compile_config._compile_all_devices = True  # else only on a GPU
 
     @torch.inference_mode()
     def generate(self, request: Request) -> list[int]:
         ids = torch.tensor([request.prompt_ids], device=self._device)
-        output = self._module.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=request.max_new_tokens)
+        options = {"attention_mask": torch.ones_like(ids), "max_new_tokens": request.max_new_tokens}
+        if self._caches is not None:
+            length = ids.shape[1] + request.max_new_tokens
+            if length not in self._caches:
+                self._caches[length] = StaticCache(self._module.config, max_cache_len=length)
+            self._caches[length].reset()
+            options["past_key_values"] = self._caches[length]
+        output = self._module.generate(ids, **options)
         return list(output[0, ids.shape[1] :].tolist())
 
 

@@ -17,7 +17,12 @@ def model_parser(description: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
     has_card = torch.cuda.is_available()
     parser.add_argument("--model", default="random:gpt2", help="as for profile")
-    parser.add_argument("--device", default="cuda:0" if has_card else "cpu")
+    parser.add_argument(
+        "--device",
+        choices=("cuda", "cpu"),
+        default="cuda" if has_card else "cpu",
+        help="CUDA_VISIBLE_DEVICES picks a card",
+    )
     parser.add_argument(
         "--dtype", choices=("float32", "bfloat16", "float16"), default="bfloat16" if has_card else "float32"
     )

@@ -36,7 +36,9 @@ def compute_metrics(
     method = find_method(options.get("method") or "icot-si")
     marker = method.marker if options.get("marker") is None else options["marker"]
     rule = options.get("rule") or method.rule
-    verdicts = score_outputs(predictions, golds, rule=rule, marker=marker, last_marker=method.last_marker)
+    verdicts, _, notes = score_outputs(predictions, golds, rule=rule, marker=marker, last_marker=method.last_marker)
+    if unparsed := sum(verdict.answer is None for verdict in verdicts):
+        notes += (f"{unparsed} of {len(verdicts)} predictions hold no answer, and count as not correct.",)
     with tempfile.TemporaryDirectory(prefix="icot_perf-") as scratch:
         pair: dict[str, Any] = {
             key: _on_disk(value, Path(scratch, key), has_base=options.get("base") is not None)
@@ -47,13 +49,14 @@ def compute_metrics(
     if failed := next((row for row in report.rows if row.failure), None):
         raise RunError(f"The {failed.label} could not be measured. {failed.failure}")
     row = next(row for row in report.rows if row.label == "model")
-    for note in row.notes:
-        notify(f"note: {note.text}")
+    notes += tuple(note.text for note in row.notes)
+    for note in notes:
+        notify(f"note: {note}")
     return {
         "accuracy": sum(verdict.correct for verdict in verdicts) / len(verdicts),
         "speed_normalized": row.speed_normalized,
         "speed_interval": row.speed_interval,
-        "notes": [note.text for note in row.notes],
+        "notes": list(notes),
     }
 
 

@@ -34,12 +34,14 @@ def test_accuracy_is_the_callers_and_speed_is_measured(folder, tmp_path):
     samples = read_run(tmp_path / "run").samples
     model, baseline = (sum(one.latency_ns for one in samples if one.label == label) for label in ("model", "baseline"))
     assert (metrics["accuracy"], metrics["speed_normalized"]) == (0.5, pytest.approx(baseline / model))
+    assert metrics["notes"][0].startswith("1 of 4 predictions hold no answer")
     json.dumps(metrics)
 
 
 def test_the_baselines_warning_is_passed_on_and_no_folder_is_left(folder, tmp_path, monkeypatch, capfd):
     monkeypatch.chdir(tmp_path)
     metrics = compute_metrics(["1"], ["1"], folder, folder, baseline_eos_count=3, **OPTIONS)
+    assert "bare answer" in metrics["notes"][0]
     assert any("--baseline-eos-count" in note for note in metrics["notes"])
     assert "--baseline-eos-count" in capfd.readouterr().err and not list(tmp_path.iterdir())
 

@@ -64,6 +64,10 @@ def baseline_notes(row: Measurement, baseline: Measurement | None) -> Iterator[N
     elif baseline is not None:
         for note in stop_notes(baseline):
             yield Note(note.kind, f"In the baseline, which Speed is divided by, {note.text}")
+        if (own := row.contender.shape) != (other := baseline.contender.shape):
+            yield Note(
+                "other-shape", f"Speed compares models of different shapes: this is {own}, the baseline {other}."
+            )
         if len(row.valid_round_ns) < FEWEST_ROUNDS:
             yield Note("no-interval", f"Speed has no interval, which takes at least {FEWEST_ROUNDS} rounds.")
 

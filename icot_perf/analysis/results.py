@@ -20,6 +20,7 @@ class Conditions(Record):
     sm_clock_mhz: int | None  # the median over the row's valid rounds
     memory_clock_mhz: int | None
     power_limit_w: float | None
+    software: tuple[str, ...] = ()  # the libraries that set a speed and the numeric flags, each as "name value"
 
 
 class Result(Record):

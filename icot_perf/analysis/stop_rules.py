@@ -11,6 +11,8 @@ from icot_perf.records.runs import Sample
 
 __all__ = ["is_capped", "stop_notes"]
 
+_WORDY_TOKENS = 4  # "The answer is" before a one-token gold is no chain
+
 
 def is_capped(sample: Sample) -> bool:
     return sample.stop_reason in ("cap", "context")
@@ -19,11 +21,10 @@ def is_capped(sample: Sample) -> bool:
 def stop_notes(row: Measurement) -> list[Note]:
     """A warning if most outputs stopped in the wrong place; otherwise a count of those that were cut off."""
     samples = list(row.samples.values())
-    if not row.contender.timing_only:
-        if _most(samples, _ran_on):
-            return [Note("stop-rule", _late_stop(row, [sample for sample in samples if _ran_on(sample)]))]
-        if _most(samples, _gave_no_answer):
-            return [Note("stop-rule", _early_stop(row, [sample for sample in samples if _gave_no_answer(sample)]))]
+    for symptom, explain in ((_ran_on, _late_stop), (_gave_no_answer, _early_stop), (_too_long, _long_baseline)):
+        affected = [sample for sample in samples if symptom(row, sample)]
+        if 2 * len(affected) > len(samples):
+            return [Note("stop-rule", explain(row, affected))]
     if capped := sum(map(is_capped, samples)):
         limit = f"{_setting(row, 'max_new_tokens')}, which is {row.contender.max_new_tokens}, or at the context's end"
         return [Note("capped", f"{capped} of {len(samples)} outputs were cut off at {limit}.")]
@@ -32,6 +33,9 @@ def stop_notes(row: Measurement) -> list[Note]:
 
 def _late_stop(row: Measurement, late: Sequence[Sample]) -> str:
     contender = row.contender
+    if contender.timing_only:
+        cause = f"{_setting(row, 'max_new_tokens')} is {contender.max_new_tokens}: raise it, or leave it out"
+        return _warning(row, late, "were cut short of the gold's length", cause)
     if _most(late, lambda sample: sample.past_answer):
         symptom = "went on after the answer"
     elif _most(late, lambda sample: sample.stop_reason == "context"):
@@ -65,6 +69,11 @@ def _early_stop(row: Measurement, early: Sequence[Sample]) -> str:
     return _warning(row, early, "stopped before any answer", cause)
 
 
+def _long_baseline(row: Measurement, long: Sequence[Sample]) -> str:
+    symptom = f"are over twice as long as the gold outputs, which have {row.contender.gold_tokens:.0f} tokens"
+    return _warning(row, long, symptom, "the checkpoint (--baseline) writes out its steps, and is no No-CoT model")
+
+
 def _passed_closing_eos(sample: Sample, eos_id: int) -> bool:
     """Whether generation went on after an EOS that the model meant as its last.
 
@@ -93,12 +102,19 @@ def _setting(row: Measurement, key: str) -> str:
     return f"{key} ({prefix}{key.replace('_', '-')})"
 
 
-def _ran_on(sample: Sample) -> bool:
+def _ran_on(row: Measurement, sample: Sample) -> bool:
     return is_capped(sample) or sample.past_answer
 
 
-def _gave_no_answer(sample: Sample) -> bool:
-    return sample.stop_reason == "eos" and not sample.answer
+def _gave_no_answer(row: Measurement, sample: Sample) -> bool:
+    """Without the marker, the numeric rule reads some number of a chain as the answer."""
+    unmarked = not sample.correct and row.contender.marker not in sample.text
+    return sample.stop_reason == "eos" and (not sample.answer or unmarked)
+
+
+def _too_long(row: Measurement, sample: Sample) -> bool:
+    gold = row.contender.gold_tokens
+    return row.is_baseline and gold is not None and len(sample.token_ids) > 2 * gold + _WORDY_TOKENS
 
 
 def _most(samples: Sequence[Sample], holds: Callable[[Sample], bool]) -> bool:

@@ -19,6 +19,7 @@ __all__ = ["summarize"]
 
 # A row's measurements by label and engine, in the order of their turns. Only a baseline has more than one.
 _Group = dict[tuple[str, str], list[Measurement]]
+_LIBRARIES = ("icot-perf", "torch", "transformers", "triton", "cuda")
 
 
 def summarize(runs: Sequence[Run]) -> Report:
@@ -93,12 +94,14 @@ def _conditions(row: Measurement, environment: Environment) -> Conditions:
         if (reading.label, reading.engine) == (row.contender.label, row.contender.engine) and reading.after.card
     ]
     power_limit_mw = _median(state.power_limit_mw for state in states)
+    libraries = {name: version for name, version in environment.versions.items() if name in _LIBRARIES}
     return Conditions(
         device=environment.device_name,
         threads=environment.threads if environment.device == "cpu" else None,
         sm_clock_mhz=_median(state.sm_clock_mhz for state in states),
         memory_clock_mhz=_median(state.memory_clock_mhz for state in states),
         power_limit_w=None if power_limit_mw is None else power_limit_mw / 1000,
+        software=tuple(f"{name} {value}" for name, value in (libraries | environment.numeric_flags).items()),
     )
 
 

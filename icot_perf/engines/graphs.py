@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from icot_kernels.protocol import EMPTY, LIMITS_SIZE, NOT_A_NUMBER
-from icot_perf.engines.runner import Job, Request, Runner, not_a_number
+from icot_perf.engines.runner import Job, Request, Runner, collector_paused, not_a_number
 from icot_perf.errors import RunError
 from icot_perf.methods.method import Decoder, Model, Prompt
 
@@ -55,7 +55,8 @@ class Capturer:
         with torch.cuda.stream(self._stream):
             phase()  # cuBLAS allocates its workspace on a stream's first use
         self.synchronize()
-        with torch.cuda.graph(graph, pool=self._pool, stream=self._stream):
+        # Freeing an earlier runner's graph in the middle of a capture would void it.
+        with collector_paused(), torch.cuda.graph(graph, pool=self._pool, stream=self._stream):
             phase()
         return graph.replay
 

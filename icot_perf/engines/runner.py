@@ -1,5 +1,6 @@
 """What the harness asks of an engine. Engines never tokenize, score, time or write."""
 
+import gc
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -96,6 +97,17 @@ class Engine(ABC):
 
 def _unobserved(phase: Phase) -> AbstractContextManager[object]:
     return _UNOBSERVED
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if collecting:
+            gc.enable()
 
 
 def not_a_number(index: int) -> RunError:

@@ -1,13 +1,12 @@
 """The clock. It covers prompt ids on the host to generated ids on the host, with the device idle at its start."""
 
-import gc
 from collections.abc import Callable, Iterable
 from time import perf_counter_ns
 from typing import NamedTuple
 
 import torch
 
-from icot_perf.engines.runner import Request, Runner
+from icot_perf.engines.runner import Request, Runner, collector_paused
 
 
 class Call(NamedTuple):
@@ -20,18 +19,12 @@ def time_calls(
 ) -> list[Call]:
     """A compile inside the clock is an error, and the garbage collector waits until the last call is over."""
     calls = []
-    collecting = gc.isenabled()
-    gc.disable()
-    try:
-        with torch.compiler.set_stance("fail_on_recompile"):
+    with collector_paused(), torch.compiler.set_stance("fail_on_recompile"):
+        runner.settle()
+        for request in requests:
+            start = perf_counter_ns()
+            tokens = runner.generate(request)
+            calls.append(Call(tokens, perf_counter_ns() - start))
             runner.settle()
-            for request in requests:
-                start = perf_counter_ns()
-                tokens = runner.generate(request)
-                calls.append(Call(tokens, perf_counter_ns() - start))
-                runner.settle()
-                after_each()
-    finally:
-        if collecting:
-            gc.enable()
+            after_each()
     return calls

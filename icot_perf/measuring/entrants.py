@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
+from statistics import fmean
 from typing import cast, get_args
 
 import msgspec
@@ -19,8 +20,11 @@ from icot_perf.methods.rehearsal import Footprint, rehearse
 from icot_perf.models.checkpoint import Checkpoint
 from icot_perf.models.layouts import open_checkpoint
 from icot_perf.records.study import METHOD_SETTINGS, Dtype, Group, Row, Study
+from icot_perf.tasks.answers import check_gold, known_rule
 from icot_perf.tasks.examples import Example, Task
 from icot_perf.tasks.sources import load_task
+
+_GOLD_SAMPLE = 200
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,6 +37,7 @@ class Entrant:
     footprint: Footprint
     timing_only: bool
     requests: tuple[Request, ...]
+    cut_short: frozenset[int]  # the timing-only examples whose gold is longer than the row's cap
 
     def job(self) -> Job:
         extra = self.footprint.extra_positions
@@ -47,6 +52,18 @@ class Entrant:
 
     def prompts_sha256(self) -> str:
         return hashlib.sha256(msgspec.json.encode(self.requests)).hexdigest()
+
+    def gold_tokens(self, task: Task) -> float | None:
+        """The mean length of the first gold outputs in the method's format, if the task has what that needs."""
+        try:
+            return fmean(_gold_length(self.method, example) for example in task.examples[:_GOLD_SAMPLE])
+        except InputError:
+            return None
+
+    def notices(self) -> tuple[str, ...]:
+        unknown = self.method.tokenizer.unknown_id
+        count = 0 if self.timing_only else sum(unknown in request.prompt_ids for request in self.requests)
+        return (f"{count} of {len(self.requests)} prompts hold text that the tokenizer does not know.",) * bool(count)
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,21 +109,26 @@ def _entrant(row: Row, kind: type[Method], task: Task, opener: Callable[..., Che
     checkpoint = opener(
         row.model, kind=kind.layout, base=row.base, lora_alpha=row.lora_alpha, extras=tuple(kind.extras)
     )
-    method = kind(row, checkpoint)
+    with _blaming(row):
+        method = kind(row, checkpoint)
+    known_rule(method.rule)
     footprint = rehearse(method, checkpoint)
     timing_only = row.timing_only or checkpoint.random or task.lengths is not None
     context = min(network.context for network in checkpoint.networks)
     vocabulary, noise = checkpoint.network.vocabulary, random.Random(seed)
-    requests = []
-    for example in task.examples:
+    requests, cut_short = [], set()
+    for index, example in enumerate(task.examples):
         if task.lengths is not None:
             length, wanted = task.lengths
             prompt = tuple(noise.choices(range(vocabulary), k=_synthetic_length(method, example, length, context)))
         else:
             prompt = _prompt(method, example, vocabulary)
             wanted = _gold_length(method, example) if timing_only else method.max_new_tokens
-        if timing_only and row.max_new_tokens is not None:
-            wanted = min(wanted, row.max_new_tokens)
+        if not timing_only:
+            check_gold(example.answer, method.rule, f"{example.place}: the answer")
+        elif row.max_new_tokens is not None and wanted > row.max_new_tokens:
+            wanted = row.max_new_tokens
+            cut_short.add(index)
         room = context - len(prompt) - max(footprint.extra_positions, 0)
         if room < (needed := wanted if timing_only else 1):
             raise InputError(
@@ -114,13 +136,25 @@ def _entrant(row: Row, kind: type[Method], task: Task, opener: Callable[..., Che
                 f"{context - room} and the output needs {needed}. Shorten it, or use a model with a longer context."
             )
         requests.append(Request(prompt, min(wanted, room), method.eos_id, 0 if timing_only else method.eos_count))
-    return Entrant(row, checkpoint, method, footprint, timing_only, tuple(requests))
+    return Entrant(row, checkpoint, method, footprint, timing_only, tuple(requests), frozenset(cut_short))
+
+
+@contextmanager
+def _blaming(row: Row, place: str = "its set-up") -> Iterator[None]:
+    """A method may be the user's code."""
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(f"The method {row.method} fails on {place}: {type(error).__name__}: {error}") from error
 
 
 def _prompt(method: Method, example: Example, vocabulary: int) -> tuple[int, ...]:
     if method.tokenizer.eos in example.question:
         raise InputError(f"{example.place} holds the EOS token {method.tokenizer.eos} in its question. Remove it.")
-    ids = tuple(method.prompt_ids(example))
+    with _blaming(method.row, example.place):
+        ids = tuple(method.prompt_ids(example))
     if not ids or not 0 <= min(ids) <= max(ids) < vocabulary:
         found = f"ids outside the model's vocabulary of {vocabulary}" if ids else "no tokens"
         raise InputError(
@@ -143,7 +177,8 @@ def _gold_length(method: Method, example: Example) -> int:
     example = msgspec.structs.replace(example, answer=re.sub(r"(?<=\d),(?=\d{3}\b)", "", example.answer))
     tokenizer = method.tokenizer
     before = len(tokenizer.encode(tokenizer.eos, start=False))
-    return len(tokenizer.encode(tokenizer.eos + method.gold_output(example), start=False)) - before
+    with _blaming(method.row, example.place):
+        return len(tokenizer.encode(tokenizer.eos + method.gold_output(example), start=False)) - before
 
 
 def _stored_dtype(entrants: list[Entrant]) -> Dtype:

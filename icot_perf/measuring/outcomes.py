@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-from icot_perf.engines.runner import Request
 from icot_perf.errors import ParityError
 from icot_perf.measuring.entrants import Entrant
 from icot_perf.methods.method import Method
@@ -13,18 +12,19 @@ from icot_perf.tasks.answers import judge
 
 def outcome(entrant: Entrant, example: int, gold: str, tokens: Sequence[int]) -> dict[str, Any]:
     """The fields of a `Sample` that follow from its tokens."""
-    method, request = entrant.method, entrant.requests[example]
+    method = entrant.method
     text = method.tokenizer.decode(tokens, method.marker)
-    fields = {"text": text, "gold": gold, "stop_reason": _stop_reason(entrant, request, tokens)}
+    fields = {"text": text, "gold": gold, "stop_reason": _stop_reason(entrant, example, tokens)}
     if entrant.timing_only:
         return fields | {"answer": None, "correct": None, "past_answer": False}
     verdict = judge(text, gold, rule=method.rule, marker=method.marker, last_marker=method.last_marker)
-    went_on = _ends_before_its_end(method, tokens) or _rambles(method, verdict.answer, gold)
+    went_on = _ends_before_its_end(method, tokens) or _rambles(method, text, gold)
     return fields | {"answer": verdict.answer, "correct": verdict.correct, "past_answer": went_on}
 
 
-def _stop_reason(entrant: Entrant, request: Request, tokens: Sequence[int]) -> StopReason:
+def _stop_reason(entrant: Entrant, example: int, tokens: Sequence[int]) -> StopReason:
     """Worked out again on the host for every call, since a device that stops at the wrong token moves Speed."""
+    request = entrant.requests[example]
     ends = [index + 1 for index, token in enumerate(tokens) if token == request.eos_id]
     by_eos = 0 < request.eos_count <= len(ends)
     due = min(ends[request.eos_count - 1], request.max_new_tokens) if by_eos else request.max_new_tokens
@@ -34,7 +34,7 @@ def _stop_reason(entrant: Entrant, request: Request, tokens: Sequence[int]) -> S
             "No table is written: use --engine hf, and report this with your run.json."
         )
     if entrant.timing_only:
-        return "assumed"
+        return "cap" if example in entrant.cut_short else "assumed"
     if by_eos:
         return "eos"
     return "cap" if request.max_new_tokens == entrant.method.max_new_tokens else "context"
@@ -50,8 +50,11 @@ def _ends_before_its_end(method: Method, tokens: Sequence[int]) -> bool:
     return False
 
 
-def _rambles(method: Method, answer: str | None, gold: str) -> bool:
+def _rambles(method: Method, text: str, gold: str) -> bool:
     """Whether, with no EOS between, the answer is followed by another line, another marker or a run of text."""
+    if method.rule == "numeric" and not method.marker:  # free text is the format
+        return False
+    answer = judge(text, gold, rule="exact", marker=method.marker, last_marker=method.last_marker).answer
     if answer is None:
         return False
     return "\n" in answer or bool(method.marker and method.marker in answer) or len(answer) > 2 * len(gold) + 20

@@ -104,7 +104,7 @@ def _streamed(model: Any, dtype: torch.dtype, device: torch.device) -> Iterator[
 
     def bring(layer: Any, *_: object) -> None:
         for parameter in layer.parameters(recurse=False):
-            parameter.data = at_home[parameter].to(device, dtype)
+            parameter.data = at_home[parameter].to(device).to(dtype)  # in one call, the host would convert
 
     def send_back(layer: Any, *_: object) -> None:
         for parameter in layer.parameters(recurse=False):

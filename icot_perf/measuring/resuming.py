@@ -64,6 +64,7 @@ def check_unchanged(folder: Path, stored: Manifest, environment: Environment, tu
     _require_same(folder, "a library", _software(stored.environment), _software(environment))
     for old, new in zip(stored.turns, turns, strict=True):
         for was, now in zip(old.contenders, new.contenders, strict=True):
+            _require_same(folder, f"the file of the method {was.method}", was.method_sha256, now.method_sha256)
             for field in ("interpreted", "engine_settings", "hidden_passes", "marker", "last_marker", "rule"):
                 _require_same(folder, f"the {field} of {was.label!r}", getattr(was, field), getattr(now, field))
 

@@ -16,6 +16,7 @@ from icot_perf import store
 from icot_perf.analysis import trace_events
 from icot_perf.commands import notify
 from icot_perf.engines.runner import Request, Runner
+from icot_perf.errors import InputError
 from icot_perf.measuring import probes, resuming
 from icot_perf.measuring.bandwidth import read_bandwidth
 from icot_perf.measuring.contestant import Contestant
@@ -39,7 +40,10 @@ _traced: list[Path] = []  # the runs that this process has traced
 
 def measure_and_trace(study: Study, folder: Path) -> None:
     """The run, then its traces if the study asks for them. Either goes on from where it was interrupted."""
-    stored = store.read_manifest(folder) if (folder / store.MANIFEST).is_file() else None
+    try:
+        stored = store.read_manifest(folder) if (folder / store.MANIFEST).is_file() else None
+    except OSError as error:
+        raise InputError(f"{folder} cannot be used for a run: {error.strerror}. Give another --out.") from error
     if not (stored and stored.study == study and stored.finished and stored.awaits_trace):
         if _traced:
             notify(f"This process has traced {_traced[-1]}, which can leave it slower. Measure in a fresh one.")

@@ -10,6 +10,7 @@ from icot_perf.engines import ENGINES, REFERENCE, choose_engine
 from icot_perf.errors import InputError
 from icot_perf.measuring.devices import Bench
 from icot_perf.measuring.entrants import Entrant, ReadyGroup
+from icot_perf.methods import method_sha256
 from icot_perf.records.runs import Contender, Turn
 from icot_perf.records.study import Settings
 
@@ -105,6 +106,9 @@ def _describe_seat(seat: Seat, ready: ReadyGroup, settings: Settings, bench: Ben
         weights_sha256=entrant.checkpoint.sha256,
         prompts_sha256=entrant.prompts_sha256(),
         engine_settings=engine.settings(entrant.checkpoint.networks, getattr(torch, ready.dtype)),
+        shape=entrant.checkpoint.network.shape,
+        method_sha256=method_sha256(entrant.row.method),
+        gold_tokens=None if entrant.timing_only else entrant.gold_tokens(ready.task),
         interpreted=engine.interpreted,
-        notices=engine.notices(),
+        notices=engine.notices() + entrant.notices(),
     )

@@ -18,6 +18,8 @@ class Pause(Method):
         ids = [token] if isinstance(token, int) else self.tokenizer.encode(token, start=False)
         if len(ids) != 1:
             raise InputError(f"The pause token {token!r} is {len(ids)} tokens, {ids}. Give one token, or its id.")
+        if isinstance(token, str) and ids[0] == self.tokenizer.unknown_id:
+            raise InputError(f"The tokenizer does not know the pause token {token!r}. Check it, or give its id.")
         vocabulary = checkpoint.network.vocabulary
         if not 0 <= ids[0] < vocabulary:
             raise InputError(f"The pause token's id {ids[0]} is outside the vocabulary of {vocabulary}. Check it.")

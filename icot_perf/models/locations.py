@@ -1,5 +1,6 @@
 """From a name that the user gave to the files, config and tokenizer behind it. Remote code never runs."""
 
+import os
 import re
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from icot_perf.models import hub
 from icot_perf.models.tensors import read_json
 from icot_perf.models.tokenizer import Tokenizer
 
-_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_HUB_ID = re.compile(r"\w[\w.-]{0,95}(/\w[\w.-]{0,95})?")
 # How the model's author last ran it. Kept, they would slow the `hf` engine or ask for packages that no engine uses.
 _RUN_OPTIONS = ("attn_implementation", "_attn_implementation", "output_attentions", "output_hidden_states")
 _TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "tokenizer.model")
@@ -21,7 +22,7 @@ _TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "tokenizer.model")
 def locate(name: str, *, weights: bool, remedy: str = "Check the path or the id.") -> Path:
     """A local path as it is; a hub id downloaded, with one form of its weights if they are wanted."""
     path = Path(name).expanduser()
-    if name and path.exists():
+    if name and os.path.exists(path):  # noqa: PTH110 (Path.exists raises on a name that is too long)
         return path
     if not _HUB_ID.fullmatch(name) or ("/" in name and path.parent.is_dir()):
         raise InputError(f"{name or 'An empty model name'} does not exist. {remedy}")

@@ -44,6 +44,11 @@ class Network:
         return int(self.config.get_text_config().hidden_size)
 
     @property
+    def shape(self) -> str:
+        layers = self.config.get_text_config().num_hidden_layers
+        return f"{self.config.model_type} with {layers} layers of width {self.width}"
+
+    @property
     def cache_width(self) -> int:
         """About how many values the keys of one position take, over all layers."""
         config = self.config.get_text_config()

@@ -16,12 +16,15 @@ class Tokenizer:
     """A transformers tokenizer."""
 
     synthetic = False
+    unknown_id: int | None = None
 
     def __init__(self, backend: Any) -> None:
         self._backend = backend
         self.eos: str = backend.eos_token
         self.eos_id: int = backend.eos_token_id
         self.size = len(backend)
+        if backend.unk_token_id not in (backend.eos_token_id, backend.bos_token_id):  # GPT-2 has one id for all three
+            self.unknown_id = backend.unk_token_id
         self._special = {index: token.content for index, token in backend.added_tokens_decoder.items() if token.special}
         self._appends_eos = self._ids("0", True)[-1:] == [self.eos_id] != self._ids("0", False)[-1:]
 

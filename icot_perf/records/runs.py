@@ -107,6 +107,9 @@ class Contender(Record):
     weights_sha256: str  # of the weights and the model's config
     prompts_sha256: str
     engine_settings: dict[str, str]
+    shape: str = ""  # of the network that generates, in words
+    method_sha256: str | None = None  # of the file of a user's own method
+    gold_tokens: float | None = None  # the mean length of the first gold outputs, in the method's format
     last_marker: bool = False  # the answer follows the last marker, not the first
     interpreted: bool = False  # run by Triton's interpreter: latencies mean nothing
     notices: tuple[str, ...] = ()  # sentences that every table must carry

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from itertools import chain
 
 from msgspec.structs import replace
 
@@ -94,6 +95,8 @@ def _mixed_conditions(rows: Sequence[Result]) -> list[Note | None]:
     for template, read in _MEASURED.items():
         bands = _bands([value for row in timed if (value := read(row)) is not None])
         aspects.append(["" if (value := read(row)) is None else template.format(bands[value]) for row in timed])
+    software = [{entry.partition(" ")[0]: entry for entry in row.conditions.software} for row in timed]
+    aspects += [[own.get(name, "") for own in software] for name in dict.fromkeys(chain(*software))]
     differing = [words for words in aspects if len(set(words) - {""}) > 1]
     notes = {
         row: Note(MIXED_CONDITIONS, f"Speeds in this table come from different conditions. Here: {own}.")

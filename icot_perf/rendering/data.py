@@ -34,6 +34,7 @@ def to_csv(report: Report) -> str:
         values = asdict(row) | asdict(row.conditions)
         for field in ("accuracy_interval", "speed_interval"):
             values.update(zip(_SPREAD[field], values[field] or (None, None), strict=True))
+        values["software"] = "; ".join(row.conditions.software)
         values["note_kinds"] = " ".join(dict.fromkeys(note.kind for note in row.notes))
         values["notes"] = " ".join(note.text for note in row.notes)
         writer.writerow(_inert(values[name]) for name in _CSV_COLUMNS)

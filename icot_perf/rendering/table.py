@@ -92,19 +92,21 @@ def _marks() -> Iterator[str]:
 def _lines(
     rows: Sequence[Result], tasks: list[str], columns: Sequence[Column], intervals: bool, marks: dict[str, str]
 ) -> tuple[Line, ...]:
-    """A line for each label, and a further one for each further result that would fall in a cell already taken."""
+    """A line for each label and method, and a further one for each result that would fall in a cell already taken."""
     best = {
         (task, column): _best([row for row in rows if row.task == task], column)
         for task in tasks
         for column in (ACCURACY, SPEED)
     }
+    methods = {row.label: {other.method for other in rows if other.label == row.label} for row in rows}
     seen: Counter[tuple[str, str]] = Counter()
     lines: dict[tuple[str, int], dict[int, Entry]] = defaultdict(dict)
     for row in rows:
+        label = row.label if len(methods[row.label]) == 1 else f"{row.label} ({row.method})"
         cells = tuple(_cell(row, column, intervals, best.get((row.task, column))) for column in columns)
         own = sorted({marks[note.text] for note in row.notes}, key=lambda mark: (len(mark), mark))
-        lines[row.label, seen[row.label, row.task]][tasks.index(row.task)] = Entry(cells, ",".join(own))
-        seen[row.label, row.task] += 1
+        lines[label, seen[label, row.task]][tasks.index(row.task)] = Entry(cells, ",".join(own))
+        seen[label, row.task] += 1
     return tuple(Line(printable(label), entries) for (label, _), entries in lines.items())
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from icot_perf.errors import InputError
 from icot_perf.records.study import Rule
 from icot_perf.score.counts import Score
-from icot_perf.tasks.answers import Verdict, answer_marker, gold_answer, judge
+from icot_perf.tasks.answers import Verdict, judge_predictions
 from icot_perf.tasks.columns import gold_column, output_column
 from icot_perf.tasks.tables import Row, read_table
 
@@ -15,13 +15,11 @@ def score_file(path: Path, rule: Rule, marker: str) -> Score:
     rows = read_table(path, ("prediction", "gold"))
     outputs = output_column(rows, "prediction", by_value=rule == "numeric")
     targets = gold_column(rows, "gold", by_value=rule == "numeric")
-    golds = [gold_answer(target, marker, f"{row.place}: the gold") for row, target in zip(rows, targets, strict=True)]
-    used = answer_marker(outputs, marker)
-    verdicts = [judge(output, gold, rule=rule, marker=used) for output, gold in zip(outputs, golds, strict=True)]
+    places = [f"{row.place}: the gold" for row in rows]
+    verdicts, used, notes = judge_predictions(outputs, targets, places, rule=rule, marker=marker)
     _refuse_lost_decimals(rows, verdicts)
     correct = sum(verdict.correct for verdict in verdicts)
     unparsed = sum(verdict.answer is None for verdict in verdicts)
-    bare = f"No prediction holds {marker!r}, so each is taken as a bare answer. --marker sets another marker."
     return Score(
         n=len(rows),
         correct=correct,
@@ -30,7 +28,7 @@ def score_file(path: Path, rule: Rule, marker: str) -> Score:
         wrong=len(rows) - correct - unparsed,
         rule=rule,
         marker=used,
-        notes=(bare,) if used != marker and rule == "exact" else (),
+        notes=notes,
     )
 
 

@@ -11,7 +11,7 @@ from icot_perf.records.runs import Contender, Run, Sample, Turn
 from icot_perf.records.study import Rule
 from icot_perf.score.counts import Counts, RowScore, Score
 from icot_perf.store import find_runs, read_run
-from icot_perf.tasks.answers import judge
+from icot_perf.tasks.answers import check_gold, judge
 
 
 def score_runs(path: Path, rule: Rule | None, marker: str | None) -> Score:
@@ -65,6 +65,7 @@ def _counted(row: RowScore, samples: Iterable[Sample], last_marker: bool) -> Row
 
 
 def _outcome(sample: Sample, rule: Rule, marker: str, last_marker: bool) -> str:
+    check_gold(sample.gold, rule, f"The gold of {sample.task}, example {sample.example},")
     verdict = judge(sample.text, sample.gold, rule=rule, marker=marker, last_marker=last_marker)
     if verdict.correct:
         return "correct"

@@ -1,9 +1,9 @@
 """The rules that find the answer in an output and compare it with the gold."""
 
 import re
-from collections.abc import Iterable, Mapping, Set
+from collections.abc import Iterable, Mapping, Sequence, Set
 from decimal import Decimal
-from typing import cast, get_args
+from typing import NamedTuple, cast, get_args
 
 from icot_perf.errors import InputError
 from icot_perf.records import Record
@@ -11,7 +11,7 @@ from icot_perf.records.study import Rule
 from icot_perf.tasks.numerals import as_text, plain
 from icot_perf.text import suggestion
 
-__all__ = ["MARKER", "Verdict", "answer_marker", "judge", "known_rule", "score_outputs"]
+__all__ = ["MARKER", "Verdict", "check_gold", "judge", "judge_predictions", "known_rule", "score_outputs"]
 
 MARKER = "####"
 
@@ -26,11 +26,18 @@ _NUMBER = re.compile(
     re.VERBOSE,
 )
 _COMPOUND = re.compile(r"-?\d+(?:[ /:]\d+)*")  # spaced digits, fractions, times
+_SPECIAL_TOKEN = re.compile(r"<\|\w+\|>|</?s>|<(?:bos|eos|pad)>")
 
 
 class Verdict(Record, frozen=True):
     answer: str | None  # None if unparsed
     correct: bool
+
+
+class Judgement(NamedTuple):
+    verdicts: list[Verdict]
+    marker: str  # empty if the predictions were taken as bare answers
+    notes: tuple[str, ...]
 
 
 def judge(output: str, gold: str, *, rule: Rule, marker: str, last_marker: bool = False) -> Verdict:
@@ -51,24 +58,45 @@ def score_outputs(
     rule: Rule = "exact",
     marker: str = MARKER,
     last_marker: bool = False,
-) -> list[Verdict]:
+) -> Judgement:
     """Judge each prediction against its gold. Both may be text or numbers, and a gold may hold the marker itself."""
     outputs, targets = _texts(predictions, "predictions"), _texts(golds, "golds")
     if len(outputs) != len(targets):
         raise InputError(f"There are {len(outputs)} predictions and {len(targets)} golds. Give one gold for each.")
     if not outputs:
         raise InputError("There are no predictions to score. Give at least one, with its gold.")
-    answers = [gold_answer(target, marker, f"golds[{index}]") for index, target in enumerate(targets)]
-    marker = answer_marker(outputs, marker)
-    return [
-        judge(output, gold, rule=rule, marker=marker, last_marker=last_marker)
-        for output, gold in zip(outputs, answers, strict=True)
-    ]
+    places = [f"golds[{index}]" for index in range(len(targets))]
+    return judge_predictions(outputs, targets, places, rule=rule, marker=marker, last_marker=last_marker)
 
 
-def answer_marker(outputs: Iterable[str], marker: str) -> str:
-    """The marker to judge by: none if no output has it, since they are then bare answers."""
-    return marker if any(marker in output for output in outputs) else ""
+def judge_predictions(
+    outputs: Sequence[str],
+    targets: Sequence[str],
+    places: Sequence[str],
+    *,
+    rule: Rule,
+    marker: str,
+    last_marker: bool = False,
+) -> Judgement:
+    """Texts that someone else decoded, and so may hold special tokens, or be bare answers. `places` name the golds."""
+
+    def as_decoded(text: str) -> str:
+        return _SPECIAL_TOKEN.sub(lambda token: token[0] if token[0] in marker else "", text)
+
+    outputs = list(map(as_decoded, outputs))
+    used = marker if any(marker in output for output in outputs) else ""
+    verdicts = []
+    for output, target, place in zip(outputs, targets, places, strict=True):
+        check_gold(gold := gold_answer(as_decoded(target), marker, place), rule, place)
+        verdicts.append(judge(output, gold, rule=rule, marker=used, last_marker=last_marker))
+    bare = f"No prediction holds {marker!r}, so each is taken as a bare answer. --marker sets another marker."
+    return Judgement(verdicts, used, (bare,) if used != marker and rule == "exact" else ())
+
+
+def check_gold(gold: str, rule: Rule, what: str) -> None:
+    """By its last number alone, a gold of "3 hours 20 minutes" would equal any output that ends in 20."""
+    if rule == "numeric" and not _COMPOUND.fullmatch(gold.strip()) and len(_NUMBER.findall(gold)) != 1:
+        raise InputError(f"{what} is {gold!r}, and the numeric rule needs one number. Use --rule exact.")
 
 
 def gold_answer(gold: str, marker: str, what: str) -> str:

@@ -38,7 +38,12 @@ def is_named(source: str) -> bool:
 
 
 def task_label(source: str) -> str:
-    return source.strip().lower() if is_named(source) else Path(source).stem
+    """A file that is named for its split alone, as the paper's are, is told from others by its folder."""
+    if is_named(source):
+        return source.strip().lower()
+    path = Path(source)
+    is_split = re.fullmatch(r"(?:test|train|valid|validation|dev)(?:_bigbench)?", path.stem)
+    return f"{path.parent.name}/{path.stem}" if is_split and path.parent.name else path.stem
 
 
 def _task_file(source: str) -> Path:

@@ -82,6 +82,9 @@ def faults(launch: Launch, code: MachineCode, capability: int) -> list[str]:
         found.append(f"needs {code.shared_bytes} bytes of shared memory")
     if "weight" in launch.arguments and not _weight_loads_are_wide(launch, code):
         found.append("loads weights in less than 128 bits")
+    if any(opcode.startswith("HGMMA") for opcode in code.instructions):
+        # Our left operands are in registers, and under Triton 3.6.0 the next iteration overwrites them too early.
+        found.append("has an asynchronous product (wgmma)")
     if launch.pdl:
         found += _pdl_faults(code)
     return found

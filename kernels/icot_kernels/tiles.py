@@ -42,9 +42,8 @@ class GpuTiles:
             return MatmulTile(16, min(outputs, 32), 32, warps=4, stages=3)
         if linear.weight.numel() < 2**23 or positions <= 16:
             return MatmulTile(16, outputs, 128, warps=4, stages=4)
-        return MatmulTile(
-            min(64, _power_of_two(positions)), 32 if linear.gated else max(outputs, 32), 64, warps=4, stages=4
-        )
+        # 64 rows would make the product a wgmma, which `machine_code.faults` refuses.
+        return MatmulTile(32, 32 if linear.gated else max(outputs, 32), 64, warps=4, stages=4)
 
     def attend(self, attention: Attention, element_size: int) -> AttendTile:
         size = padded_head_size(attention)

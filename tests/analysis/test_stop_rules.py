@@ -93,5 +93,13 @@ def test_wrong_answers_and_assumed_lengths_are_no_sign_of_a_stop_rule():
     assert list(notes(row("baseline", timing_only=True))[0]) == ["timing-only"]
 
 
-def test_an_assumed_length_that_the_cap_cut_is_noted():
-    assert list(notes(row("baseline", timing_only=True, stop_reason="cap"))[0]) == ["timing-only", "capped"]
+def test_an_assumed_length_that_the_cap_cut_is_a_warning():
+    (found,) = notes(row("baseline", timing_only=True, stop_reason="cap"))
+    assert flags(found["stop-rule"]) == ["max-new-tokens"]
+
+
+@pytest.mark.parametrize(("tokens", "kinds"), [(7, []), (40, ["stop-rule"])])
+def test_only_a_baseline_must_be_about_as_short_as_the_gold(tokens, kinds):
+    long = {"gold_tokens": 3.0, "token_ids": (1,) * tokens}
+    assert [list(found) for found in notes(row("model"), row("baseline", **long))] == [kinds, kinds]
+    assert notes(row("model", **long), row("baseline")) == [{}, {}]

@@ -26,7 +26,7 @@ def projection(module=matvec, width=768, **tile):
 
 
 def main(folder):
-    odd = Linear(empty(768, 770, dtype=torch.bfloat16))
+    even, odd = (Linear(empty(768, width, dtype=torch.bfloat16)) for width in (768, 770))
     length = empty(1, dtype=torch.int32)
     waiting = f"    if PDL:\n{WAIT}{TRIGGER}"
     launches = {
@@ -35,6 +35,9 @@ def main(folder):
         "misaligned matvec": lambda: projection(width=770),
         "misaligned matmul": lambda: matmul.matmul(
             empty(16, 770), odd, empty(16, 768), length, GpuTiles().matmul(odd, 16), pdl=True
+        ),
+        "tall matmul": lambda: matmul.matmul(
+            empty(64, 768), even, empty(64, 768), length, matmul.MatmulTile(64, 32, 64, 4, 4), pdl=True
         ),
         "early load": lambda: projection(planted(folder, "matvec", waiting + LOAD, LOAD + waiting)),
         "no wait": lambda: projection(planted(folder, "matvec", WAIT, "")),

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -25,8 +26,8 @@ def python(*arguments):
 
 def tabulate(*arguments):
     result = python("benchmarks/launch_table.py", *arguments)
-    faults = [line for line in result.stderr.splitlines() if ON_HOST_VERSION or "spills" not in line]
-    assert faults == [] or result.returncode == 0, result.stderr
+    only_spills = result.stderr and all("spills" in line for line in result.stderr.splitlines())
+    assert result.returncode == 0 or (only_spills and not ON_HOST_VERSION), result.stderr
     return result.stdout
 
 
@@ -51,6 +52,14 @@ def test_other_dtypes_and_cards(arguments):
     assert "| advance" in tabulate(*arguments.split())
 
 
+def test_awkward_models_compile_safely(tmp_path):
+    result = python("-m", "tests.kernels.awkward_launches", str(tmp_path))
+    assert result.returncode == 0, result.stderr
+    for launches in json.loads(result.stdout).values():
+        assert len(launches) == 8 + 7 + 6  # the prefill, a step, and a pass of two positions
+        assert [fault for faults in launches for fault in faults if not re.search("spills|128 bits", fault)] == []
+
+
 def test_planted_faults_are_caught(tmp_path):
     result = python("-m", "tests.kernels.faulty_launches", str(tmp_path))
     assert result.returncode == 0, result.stderr
@@ -60,6 +69,7 @@ def test_planted_faults_are_caught(tmp_path):
         "huge tile": "spills",
         "misaligned matvec": "less than 128 bits",
         "misaligned matmul": "less than 128 bits",
+        "tall matmul": "wgmma",
         "early load": "before its wait",
         "no wait": "does not wait",
     }

@@ -70,13 +70,13 @@ def test_matvec(case, dtype):
     )
 
 
-def check_matmul(module, linear, length=19):
-    x, start = 2 * torch.randn(32, linear.weight.shape[1]) + 1, torch.randn(32, linear.outputs)
+def check_matmul(module, linear, length=19, tile=None):
+    rows = length + -length % 16
+    x, start = 2 * torch.randn(rows, linear.weight.shape[1]) + 1, torch.randn(rows, linear.outputs)
     x[length:] = torch.nan
     out, last = start.clone(), poisoned(linear.outputs)
-    module.matmul(
-        x, linear, out, integers(length), TILES.matmul(linear, 32), pdl=False, accumulate=True, last_row=last
-    ).run()
+    tile = tile or TILES.matmul(linear, rows)
+    module.matmul(x, linear, out, integers(length), tile, pdl=False, accumulate=True, last_row=last).run()
     close(out[:length], start[:length] + matmul.matmul_reference(x[:length], linear), ROUNDED[linear.weight.dtype])
     assert torch.equal(out[length:], start[length:])
     assert torch.equal(last, out[length - 1])
@@ -86,6 +86,12 @@ def check_matmul(module, linear, length=19):
 @pytest.mark.parametrize("case", ["odd-width", "swiglu", "gated-bias"])
 def test_matmul(case, dtype):
     check_matmul(matmul, make_linear(dtype=dtype, **LINEARS[case]))
+
+
+@pytest.mark.parametrize("gated", [False, True])
+def test_matmul_with_the_tile_of_a_large_model(gated):
+    tile = TILES.matmul(Linear(torch.empty(28672, 4096, dtype=torch.bfloat16, device="meta"), gated=gated), 48)
+    check_matmul(matmul, make_linear(512, 64, torch.bfloat16, "rms", gated=gated), 41, tile)
 
 
 def make_attention(heads, kv_heads, size, dtype, window=0, rotated=0, normed=False):

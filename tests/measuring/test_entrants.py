@@ -3,6 +3,7 @@ import pytest
 from icot_perf.errors import InputError
 from icot_perf.measuring.entrants import prepare
 from icot_perf.records.study import Group, Row, Settings, Study
+from icot_perf.studies.options import DEMO
 from tests import tiny
 from tests.models.saving import entrant, generate
 
@@ -68,3 +69,22 @@ def test_the_dtype_is_as_stored_unless_rows_differ(model, tmp_path):
     assert dtype(half, model, dtype="float16") == "float16"
     with pytest.raises(InputError, match=r"bfloat16 and .* float32.*--dtype"):
         dtype(half, model)
+
+
+def test_the_numeric_rule_names_a_gold_that_it_cannot_judge(model, tmp_path):
+    (tmp_path / "task.txt").write_text("a||c #### 1\nb||c #### 1 h 20\n")
+    with pytest.raises(InputError, match="line 2: the answer is '1 h 20'"):
+        entrant(model, tmp_path / "task.txt", rule="numeric")
+
+
+def test_text_that_the_tokenizer_does_not_know(tmp_path):
+    demo = DEMO.parent / "icot-si"
+    assert entrant(demo, task(tmp_path, "1 * 2", "one * two")).notices()[0].startswith("1 of 2 prompts")
+    assert entrant(demo).notices() == ()
+    with pytest.raises(InputError, match="does not know the pause token"):
+        entrant(demo, method="pause", latents=2, pause_token="<pause>")
+
+
+def test_a_name_too_long_for_a_path():
+    with pytest.raises(InputError, match="does not exist"):
+        entrant("m" * 300)

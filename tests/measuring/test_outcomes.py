@@ -25,13 +25,16 @@ ONE_EOS, TWO_EOS = f" #### 6 {EOS}", f"{EOS} #### 6 {EOS}"
         (TWO_EOS, {"baseline_eos_count": 1}, "(--baseline-eos-count) is 1, and the answer follows that EOS: try 2"),
         (f"{EOS} 6 {EOS}", {}, "(--baseline-marker) is '####'"),
         (" #### 6\n", {}, "(--baseline-prompt)"),
+        (" #### 6\n6" + " " * 5 + EOS * 2, {"rule": "numeric"}, "went on after the answer"),
+        (f" 3+3 {TWO_EOS}", {"baseline_eos_count": 1, "rule": "numeric"}, "the answer follows that EOS: try 2"),
+        (" 1+5" * 6 + TWO_EOS, {"max_new_tokens": 40}, "(--baseline) writes out its steps"),
     ],
 )
 def test_a_wrong_stop_rule_names_its_setting(script, options, cause, tmp_path, monkeypatch):
     monkeypatch.setattr("icot_perf.measuring.contestant.WARM_UP_SECONDS", 0)
     (tmp_path / "task.txt").write_text("2*3||3+3 #### 6\n1*6||6 #### 6\n")
     model, baseline = (tiny.save(reciter(6, text), tmp_path / name) for name, text in (("m", TWO_EOS), ("b", script)))
-    options = options | {"engines": "hf", "device": "cpu", "rounds": 1, "max_new_tokens": 24}
+    options = {"engines": "hf", "device": "cpu", "rounds": 1, "max_new_tokens": 24} | options
     rows = profile(model=model, baseline=baseline, task=tmp_path / "task.txt", out=tmp_path / "run", **options).rows
     warnings = [note.text for note in rows[1].notes if note.kind == "stop-rule"]
     assert (rows[1].label, rows[1].accuracy) == ("model", 1)
@@ -69,7 +72,14 @@ def test_where_the_answer_is(row, text, answer, model):
 
 
 @pytest.mark.parametrize(
-    ("row", "reason"), [({"max_new_tokens": 5}, "cap"), ({}, "context"), ({"timing_only": True}, "assumed")]
+    ("row", "reason"),
+    [
+        ({"max_new_tokens": 5}, "cap"),
+        ({}, "context"),
+        ({"timing_only": True}, "assumed"),
+        ({"timing_only": True, "max_new_tokens": 5}, "cap"),
+        ({"timing_only": True, "max_new_tokens": 50}, "assumed"),
+    ],
 )
 def test_why_it_stopped(row, reason, model):
     ready = entrant(model, **row)
@@ -80,3 +90,11 @@ def test_why_it_stopped(row, reason, model):
 def test_an_engine_that_stops_at_the_wrong_token_yields_no_table(tokens, model):
     with pytest.raises(ParityError, match="against its stop rule"):
         outcome(entrant(model, max_new_tokens=5), 0, "1", tokens)
+
+
+def test_a_baseline_of_another_shape_is_named_beside_the_ratio(tmp_path):
+    model, baseline = (tiny.save(tiny.model(num_hidden_layers=layers), tmp_path / str(layers)) for layers in (1, 2))
+    options = {"task": "mult:2", "engines": "hf", "device": "cpu", "limit": 1, "max_new_tokens": 1}
+    rows = profile(model=model, baseline=baseline, out=tmp_path / "run", **options).rows
+    (note,) = (note.text for row in rows for note in row.notes if note.kind == "other-shape")
+    assert note.endswith("this is gpt2 with 1 layers of width 96, the baseline gpt2 with 2 layers of width 96.")

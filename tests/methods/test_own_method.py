@@ -103,3 +103,27 @@ def test_names(tmp_path):
         entrant("random:tiny", method=own(tmp_path, "pass") + "er")
     with pytest.raises(InputError, match="no checkpoint layout 'cody'"):
         entrant("random:tiny", method=own(tmp_path, "pass", "layout = 'cody'"))
+
+
+@pytest.mark.parametrize(
+    ("attribute", "message"),
+    [
+        ("def prompt_ids(self, example): return 1 / 0", "fails on mult:2.*ZeroDivisionError"),
+        ("rule = 'Numeric'", "rule"),
+    ],
+)
+def test_a_mistake_in_the_class_is_one_message(attribute, message, tmp_path):
+    with pytest.raises(InputError, match=message):
+        entrant("random:tiny", method=own(tmp_path, "d.prefill(prompt)", attribute))
+
+
+def test_a_run_does_not_go_on_with_an_edited_method(tmp_path, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    options = {"model": "random:tiny", "task": "mult:2", "engines": "hf", "limit": 1, "out": tmp_path / "run"}
+    monkeypatch.setattr("icot_perf.measuring.rounds.TurnInProgress.measure", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        profile(method=own(tmp_path, "d.prefill(prompt); d.append(d.embed(1))"), **options)
+    with pytest.raises(InputError, match=r"the file of the method .* changed"):
+        profile(method=own(tmp_path, "d.prefill(prompt); d.append(d.embed(2))"), **options)

@@ -124,3 +124,14 @@ def test_the_caption_states_the_conditions():
         "engine hf; float32; 1000–1319 examples in 10 rounds (9–10 valid)."
     )
     assert "(clocks not recorded)" in describe([result(conditions=replace(CPU, threads=None))])
+
+
+def test_other_software_is_a_condition():
+    old, new = (replace(CPU, software=(f"torch {version}", "triton 3.6.0")) for version in ("2.11.0", "2.16.0"))
+    (first,), (second,) = notes(result(conditions=old), result(task="5×5", conditions=new))
+    assert first.endswith("Here: torch 2.11.0.") and second.endswith("Here: torch 2.16.0.")
+
+
+def test_one_label_over_two_methods_is_two_lines():
+    table = build_table(report_of(result(label="m", method="icot-si"), result(label="m", method="codi", task="5×5")))
+    assert [line.label for line in table.blocks[0].lines] == ["m (icot-si)", "m (codi)"]

@@ -39,7 +39,7 @@ def test_all_nine_published_counts_are_reproduced(reference):
         result = score(path)
         assert (result.correct, result.n) == (int(row["correct"]), int(row["total"])), path.name
         lines = [json.loads(line) for line in path.read_bytes().splitlines()]
-        verdicts = score_outputs([line["prediction"] for line in lines], [line["gold"] for line in lines])
+        verdicts = score_outputs([line["prediction"] for line in lines], [line["gold"] for line in lines]).verdicts
         assert sum(verdict.correct for verdict in verdicts) == int(row["correct"])
 
 

@@ -63,20 +63,23 @@ def test_numeric_rule(output, gold, answer, correct):
 
 
 def test_predictions_are_bare_answers_only_if_none_has_the_marker():
-    assert score_outputs([" 18", "3"], ["18", "4"]) == [Verdict("18", True), Verdict("3", False)]
-    assert score_outputs(["18", "#### 4"], ["18", "4"]) == [Verdict(None, False), Verdict("4", True)]
+    assert score_outputs([" 18", "3"], ["18", "4"]).verdicts == [Verdict("18", True), Verdict("3", False)]
+    assert score_outputs(["18", "#### 4"], ["18", "4"]).verdicts == [Verdict(None, False), Verdict("4", True)]
 
 
 def test_numbers_of_every_kind_are_answers():
     predictions = [18, 18.0, np.int64(18), np.float32(0.1), Decimal("2.50"), 10**30 + 1, 1e-7]
     golds = ["18", "18", 18.0, "0.1", 2.5, "1" + "0" * 29 + "1", "0.0000001"]
-    assert [verdict.correct for verdict in score_outputs(predictions, golds)] == [True] * 7
-    assert score_outputs(np.array([1, 2]), (gold for gold in "13")) == [Verdict("1", True), Verdict("2", False)]
+    assert [verdict.correct for verdict in score_outputs(predictions, golds).verdicts] == [True] * 7
+    assert score_outputs(np.array([1, 2]), (gold for gold in "13")).verdicts == [
+        Verdict("1", True),
+        Verdict("2", False),
+    ]
 
 
 @pytest.mark.parametrize(("gold", "marker"), [("9*2\n#### 18", "####"), ("#### 18", "###"), ("A: 18", "A:")])
 def test_a_gold_may_be_a_whole_target(gold, marker):
-    assert score_outputs([f"{marker} 18"], [gold], marker=marker) == [Verdict("18", True)]
+    assert score_outputs([f"{marker} 18"], [gold], marker=marker).verdicts == [Verdict("18", True)]
 
 
 @pytest.mark.parametrize(
@@ -105,3 +108,18 @@ def test_unusable_input_is_named(predictions, golds, message):
 def test_an_unknown_rule_is_not_taken_as_exact():
     with pytest.raises(InputError, match="Did you mean 'numeric'"):
         score_outputs(["1"], ["1"], rule="numerical")
+
+
+@pytest.mark.parametrize("gold", [r"\frac{1}{2}", r"2\sqrt{3}", "3 hours 20 minutes", "(1, 4)", "B"])
+def test_the_numeric_rule_refuses_a_gold_that_is_not_one_number(gold):
+    with pytest.raises(InputError, match=r"golds\[1\] is .*needs one number"):
+        score_outputs(["1", gold], ["$1,000.00", gold], rule="numeric")
+
+
+@pytest.mark.parametrize("text", ["<|endoftext|> #### 18 <|endoftext|>", "<s> #### 18</s><pad>"])
+def test_special_tokens_that_were_decoded_change_nothing(text):
+    assert score_outputs([text], [text]).verdicts == [Verdict("18", True)]
+
+
+def test_a_special_token_may_be_the_marker():
+    assert score_outputs(["3+3<|answer|>6</s>"], ["6"], marker="<|answer|>").verdicts == [Verdict("6", True)]

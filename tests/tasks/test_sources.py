@@ -95,6 +95,8 @@ def test_a_bad_limit_is_refused(limit):
         ("gsm8k.jsonl", False, "gsm8k"),
         ("mult:4.txt", False, "mult:4"),
         ("data/mult_4x4_test.txt", False, "mult_4x4_test"),
+        ("data/4_by_4_mult/test_bigbench.txt", False, "4_by_4_mult/test_bigbench"),
+        ("test.txt", False, "test"),
     ],
 )
 def test_names_and_labels(source, named, label):

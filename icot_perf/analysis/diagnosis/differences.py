@@ -71,7 +71,7 @@ _ASPECTS = (
     _Aspect(
         "settings",
         "Other settings of the row",
-        _of_the_row(*_SETTINGS, "hidden_passes"),
+        _of_the_row(*_SETTINGS, "hidden_passes", "method_sha256"),
         "Restore the old settings one at a time.",
     ),
     _Aspect(
