@@ -1,4 +1,5 @@
 import os
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -6,6 +7,10 @@ import torch
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when a kernel is defined
+    if find_spec("triton"):
+        from tests.interpreter import hasten
+
+        hasten()
 
 
 @pytest.fixture(scope="session")

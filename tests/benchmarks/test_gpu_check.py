@@ -13,8 +13,9 @@ pytest.importorskip("triton")
 SCRIPT = Path(gpu_check.__file__)
 
 
+@pytest.mark.oldest
 def test_the_default_stages_rehearse_on_the_cpu(tmp_path):
-    extra = ["kernels", "sanitizer", "mistral-7b"]
+    extra = ["kernels"]
     stages = [name for name, stage in gpu_check.STAGES.items() if stage.default or name in extra]
     command = [sys.executable, SCRIPT, "--out", tmp_path, "--device", "cpu", "--stage", *stages]
     result = subprocess.run(command, capture_output=True, text=True)

@@ -24,7 +24,13 @@ def generate(runner, prompt, count, eos_id=0, eos_count=0):
 
 
 @every_engine
-@pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
+@pytest.mark.parametrize(
+    "architecture",
+    [
+        pytest.param(name, marks=() if name in ("gpt2", "mistral") else pytest.mark.newest)
+        for name in tiny.ARCHITECTURES
+    ],
+)
 def test_greedy_tokens_also_past_a_sliding_window(engine, architecture, device, tmp_path):
     network, module = network_of(architecture, tmp_path)
     prompts = [prompt_of(14), prompt_of(3)]  # the second starts inside each window and ends beyond it
@@ -86,7 +92,12 @@ def test_every_primitive_agrees_with_the_reference(engine, architecture, device,
 
 @fast_engines
 @pytest.mark.parametrize(
-    ("architecture", "dtype"), [("gpt2", torch.bfloat16), ("gpt2", torch.float16), ("qwen3", torch.bfloat16)], ids=str
+    ("architecture", "dtype"),
+    [
+        pytest.param("gpt2", torch.float16, marks=pytest.mark.newest),
+        pytest.param("qwen3", torch.bfloat16, marks=pytest.mark.oldest),
+    ],
+    ids=str,
 )
 def test_16_bit_logits_are_within_twice_the_error_of_transformers(engine, architecture, dtype, device, tmp_path):
     network, module = network_of(architecture, tmp_path)

@@ -13,7 +13,13 @@ from tests import tiny
 
 pytest.importorskip("triton")
 
-ORACLES = [*(("four-methods", method) for method in ("icot-si", "icot-kd", "coconut", "codi")), ("kd-deep", "icot-kd")]
+ORACLES = [
+    ("four-methods", "icot-si"),
+    ("four-methods", "icot-kd"),
+    ("four-methods", "codi"),
+    pytest.param("four-methods", "coconut", marks=pytest.mark.newest),
+    pytest.param("kd-deep", "icot-kd", marks=pytest.mark.newest),
+]
 
 
 @pytest.mark.parametrize("engine", ENGINES)
@@ -47,6 +53,7 @@ REAL = [
 ]
 
 
+@pytest.mark.newest
 @pytest.mark.parametrize(("model", "method", "file"), REAL)
 def test_real_models_give_transformers_greedy_tokens(model, method, file, reference, tmp_path):
     task = reference / "data" / "paper" / file

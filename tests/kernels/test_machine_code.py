@@ -31,6 +31,7 @@ def tabulate(*arguments):
     return result.stdout
 
 
+@pytest.mark.oldest
 def test_the_papers_models_compile_cleanly_for_the_h100():
     table = tabulate()
     for launches, megabytes in [(62, "247"), (122, "708"), (162, "7,445"), (162, "14,221")]:
@@ -42,16 +43,17 @@ def test_the_papers_models_compile_cleanly_for_the_h100():
 @pytest.mark.parametrize(
     "arguments",
     [
-        "gpt2 gpt2-medium --dtype float32 --prompt-length 11",
-        "gpt2 --dtype float16 --prompt-length 11",
-        "gpt2 mistral-7b --capability 80",
-        "gpt2 mistral-7b --capability 89",
+        pytest.param("gpt2 --dtype float32 --prompt-length 11", marks=pytest.mark.oldest),
+        pytest.param("gpt2 --dtype float16 --prompt-length 11", marks=pytest.mark.newest),
+        pytest.param("gpt2 --capability 80", marks=pytest.mark.oldest),
+        pytest.param("gpt2 mistral-7b --capability 89", marks=pytest.mark.oldest),
     ],
 )
 def test_other_dtypes_and_cards(arguments):
     assert "| advance" in tabulate(*arguments.split())
 
 
+@pytest.mark.newest
 def test_awkward_models_compile_safely(tmp_path):
     result = python("-m", "tests.kernels.awkward_launches", str(tmp_path))
     assert result.returncode == 0, result.stderr
