@@ -89,7 +89,7 @@ def slow_tanh() -> Iterator[None]:
     """Replaces the CPU kernel of the one operator, which GPT-2's activation calls once in each block."""
 
     def tanh(x: torch.Tensor) -> torch.Tensor:
-        spin(400e-6)
+        spin(500e-6)
         return torch.from_numpy(np.tanh(x.numpy()))
 
     library = torch.library.Library("aten", "IMPL")
@@ -105,7 +105,7 @@ def card(*, throttled: bool) -> Iterator[CardReader]:
         tempfile.TemporaryDirectory() as folder,
         stand_in.stand_in(folder) as nvml,
         closing(open_card(stand_in.CUDA_UUID)) as reader,
-        stretched(HfDecoder, "feed", 1.5 if throttled else 1.0),
+        stretched(HfDecoder, "feed", 2.0 if throttled else 1.0),
         patch("icot_perf.measuring.probes.ENERGY_SECONDS", 0.2),  # the stand-in's joules are of no interest
     ):
         if throttled:
@@ -119,10 +119,10 @@ def small(patched: Patch) -> tuple[Setup, Setup]:
 
 TRACED: Options = {**SMALL, "trace": True}
 CASES = (
-    Case("longer-outputs", "tokens", Setup({**SMALL, "max_new_tokens": 5}), Setup(SMALL)),
-    Case("host-delay", "host", *small(lambda: stretched(HfRunner, "generate", 1.5))),
-    Case("slower-decode", "decode", *small(lambda: stretched(HfDecoder, "feed", 1.5, lambda ids: len(ids) == 1))),
-    Case("slower-prefill", "prefill", *small(lambda: stretched(HfDecoder, "prefill", 6.0))),
+    Case("longer-outputs", "tokens", Setup({**SMALL, "max_new_tokens": 4}), Setup(SMALL)),
+    Case("host-delay", "host", *small(lambda: stretched(HfRunner, "generate", 2.0))),
+    Case("slower-decode", "decode", *small(lambda: stretched(HfDecoder, "feed", 2.0, lambda ids: len(ids) == 1))),
+    Case("slower-prefill", "prefill", *small(lambda: stretched(HfDecoder, "prefill", 8.0))),
     Case("slow-operator", "kernel", Setup(TRACED), Setup(TRACED, slow_tanh), word="aten::tanh"),
     Case("fewer-threads", "threads", Setup({**WIDE, "threads": 2}), Setup(WIDE)),
     # Which of the two is faster depends on the processor.
@@ -196,7 +196,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--out", type=Path, required=True, help="a new folder, which keeps all runs")
     parser.add_argument("--cases", nargs="*", choices=[case.name for case in CASES], help="default: all")
     parser.add_argument("--pairs", type=int, default=20, help="of identical runs (default: 20)")
-    parser.add_argument("--processes", type=int, default=3, help="runs a side (default: 3)")
+    parser.add_argument("--processes", type=int, default=5, help="runs a side (default: 5)")
     arguments = parser.parse_args()
     if arguments.out.exists():
         parser.error(f"{arguments.out} exists. Give --out a new folder.")

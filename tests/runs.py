@@ -148,9 +148,11 @@ def _sample(script, example, place):
 
 
 def _reading(script, attempt, place, seconds, gpu):
+    host = HostState(0.5, 3000.0, 2, 2_000_000)
+
     def snapshot(changes):
         changes = changes(place["round"], attempt) if callable(changes) else changes
-        return Snapshot(next(seconds), HostState(0.5, 3000.0, 2), replace(STEADY, **changes or {}) if gpu else None)
+        return Snapshot(next(seconds), host, replace(STEADY, **changes or {}) if gpu else None)
 
     names = {"label": script.contender.label, "engine": script.contender.engine}
     return Reading(attempt=attempt, before=snapshot(script.before), after=snapshot(script.after), **names, **place)

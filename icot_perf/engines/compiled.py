@@ -3,7 +3,7 @@
 import os
 import shutil
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from torch import Tensor
 from icot_kernels.operands import normalize
 from icot_kernels.protocol import EMPTY, POSITION, STATE_SIZE
 from icot_perf.engines import forward
+from icot_perf.engines.bound import Compiled
 from icot_perf.engines.graphs import Capturer, GraphRunner, round_up
 from icot_perf.engines.packed import PackedEngine
 from icot_perf.engines.runner import Job, Runner
@@ -21,8 +22,7 @@ from icot_perf.models.weights import Weights
 
 _VARIANTS = 256  # shapes × dtypes that one process may compile; torch's own limit is 8
 
-_run_block = torch.compile(forward.run_block, fullgraph=True, dynamic=False)
-_pick = torch.compile(forward.pick, fullgraph=True, dynamic=False)
+_run_block, _pick = Compiled(forward.run_block), Compiled(forward.pick)
 
 
 class CompiledEngine(PackedEngine):
@@ -59,6 +59,8 @@ class CompiledDecoder:
         self._posted = torch.full((job.max_new_tokens + 1,), EMPTY, dtype=torch.int32, device=device)
         self._x = torch.zeros(1, weights.token_table.shape[1], device=device)
         self.picked_logits = torch.zeros(weights.head.outputs, device=device)
+        self._picked, self._step_position = (torch.zeros(1, dtype=torch.int32, device=device) for _ in range(2))
+        self._steps: dict[int, list[Callable[[], object]]] = {}  # by span: the blocks and the pick, bound
         self._reach = 0  # an upper bound on the filled positions that holds for every prompt of the bucket
         torch._dynamo.maybe_mark_dynamic(self._posted, 0)
         for cache in (cache for pair in self._cache for cache in pair):
@@ -95,25 +97,42 @@ class CompiledDecoder:
         return torch.nn.functional.linear(self.last_hidden(), self._weights.head.weight).float()
 
     def pick(self, limits: Tensor, outbox: Tensor) -> None:
-        head = self._weights.head
-        token = _pick(self._x, head, self._banned_id, self._state, limits, self._posted, self.picked_logits)
-        self._x.copy_(self.embed(token))
-        outbox.copy_(self._posted[: len(outbox)], non_blocking=True)
+        self._run_pick(limits)
+        self._post(outbox)
 
     def step(self, span: int, limits: Tensor, outbox: Tensor) -> None:
         self._reach = span
-        self._pass(self._x, self._position.clone())
-        self.pick(limits, outbox)
+        self._step_position.copy_(self._position)
+        if self._weights.position_table is not None:
+            self._x += self._weights.position_table.index_select(0, self._step_position)
+        if span in self._steps:
+            for call in self._steps[span]:
+                call()
+        else:
+            self._steps[span] = [*self._run_blocks(self._x, self._step_position), self._run_pick(limits)]
+        self._post(outbox)
 
     def _pass(self, embeddings: Tensor, positions: Tensor, edit: Edit | None = None) -> None:
-        weights = self._weights
-        visible = self._counting[: self._reach].clone()
-        x = forward.place(embeddings, weights.position_table, positions)
-        for index, (block, (keys, values)) in enumerate(zip(weights.blocks, self._cache, strict=True)):
-            if edit is not None:
-                edited = edit(index, x[-1:].to(keys.dtype)).float()
-                x = torch.where((positions == self._position)[:, None], edited, x)
-            for sized in (visible, x, positions) if len(x) > 1 else (visible,):
-                torch._dynamo.maybe_mark_dynamic(sized, 0)
-            x = _run_block(x, block, keys, values, positions, visible)
+        x = forward.place(embeddings, self._weights.position_table, positions)
+        self._run_blocks(x, positions, edit)
         self._x.copy_(x[-1:])
+
+    def _run_blocks(self, x: Tensor, positions: Tensor, edit: Edit | None = None) -> list[Callable[[], object]]:
+        visible = self._counting[: self._reach].clone()
+        for sized in (visible, x, positions) if len(x) > 1 else (visible,):
+            torch._dynamo.maybe_mark_dynamic(sized, 0)
+        calls = []
+        for index, (block, (keys, values)) in enumerate(zip(self._weights.blocks, self._cache, strict=True)):
+            if edit is not None:
+                edited = edit(index, x[-1:].to(keys.dtype, copy=True)).float()
+                x.copy_(torch.where((positions == self._position)[:, None], edited, x))
+            calls.append(_run_block(x, block, keys, values, positions, visible))
+        return calls
+
+    def _run_pick(self, limits: Tensor) -> Callable[[], object]:
+        outputs = self._posted, self.picked_logits, self._picked
+        return _pick(self._x, self._weights.head, self._banned_id, self._state, limits, *outputs)
+
+    def _post(self, outbox: Tensor) -> None:
+        self._x.copy_(self.embed(self._picked))
+        outbox.copy_(self._posted[: len(outbox)], non_blocking=True)

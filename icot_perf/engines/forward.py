@@ -17,11 +17,11 @@ from icot_perf.models.weights import Block
 _HAS_ONEDNN = torch.backends.mkldnn.is_available() and platform.machine() == "x86_64"
 
 
-def run_block(x: Tensor, block: Block, keys: Tensor, values: Tensor, positions: Tensor, visible: Tensor) -> Tensor:
-    """x is [rows, width] at `positions`. `visible` counts from 0 over as much of the cache as they may need."""
+def run_block(x: Tensor, block: Block, keys: Tensor, values: Tensor, positions: Tensor, visible: Tensor) -> None:
+    """Updates x, [rows, width] at `positions`. `visible` counts from 0 over as much of the cache as they may need."""
     mixed = _attend(project(x, block.qkv), block.attention, keys, values, positions, visible)
-    x = x + project(mixed, block.output)
-    return x + project(project(x, block.up), block.down)
+    x += project(mixed, block.output)
+    x += project(project(x, block.up), block.down)
 
 
 def project(x: Tensor, linear: Linear) -> Tensor:
@@ -62,9 +62,16 @@ def _attend(
 
 
 def pick(
-    x: Tensor, head: Linear, banned_id: int | None, state: Tensor, limits: Tensor, outbox: Tensor, logits: Tensor
-) -> Tensor:
-    """What the `advance` kernel does, after the head. Gives the token."""
+    x: Tensor,
+    head: Linear,
+    banned_id: int | None,
+    state: Tensor,
+    limits: Tensor,
+    outbox: Tensor,
+    logits: Tensor,
+    picked: Tensor,
+) -> None:
+    """What the `advance` kernel does, after the head. The token goes into `picked`."""
     scores = project(x, head)[0]
     logits.copy_(scores)
     if banned_id is not None:
@@ -79,9 +86,10 @@ def pick(
     slots = torch.arange(outbox.shape[0], device=x.device)
     outbox.copy_(torch.where((slots == generated) & (done == 0), word, outbox))
     state.copy_(torch.where(done == 0, torch.stack([position + ~last, generated + 1, eos_seen, last.int()]), state))
-    return token.clamp(0, len(scores) - 1)[None]
+    picked.copy_(token.clamp(0, len(scores) - 1))
 
 
 def place(embeddings: Tensor, position_table: Tensor | None, positions: Tensor) -> Tensor:
-    """The residual stream before the first block."""
-    return embeddings.float() if position_table is None else embeddings.float() + position_table[positions].float()
+    """The residual stream before the first block, in a tensor of its own."""
+    x = embeddings.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
+    return x if position_table is None else x.add_(position_table.index_select(0, positions))

@@ -33,7 +33,7 @@ class DeviceDecoder(Decoder, Protocol):
         """Pick a token from the last position, post it, and unless it is the last, make it the next input."""
 
     def step(self, span: int, limits: Tensor, outbox: Tensor) -> None:
-        """A pass over the next input, then `pick`."""
+        """A pass over the next input, then `pick`. Every call has the same two tensors."""
 
 
 class Capturer:

@@ -1,5 +1,7 @@
 """What the host can say of its own state. At batch 1 it matters on a GPU too, since it launches the work."""
 
+from time import perf_counter_ns
+
 import psutil
 
 from icot_perf.records.conditions import HostState
@@ -18,7 +20,15 @@ def host_state(threads: int) -> HostState:
             values[name] = query()
         except _REFUSALS as error:
             unavailable[name] = str(error)
-    return HostState(values.get("load_1min"), values.get("cpu_frequency_mhz"), threads, unavailable)
+    return HostState(values.get("load_1min"), values.get("cpu_frequency_mhz"), threads, _yardstick_ns(), unavailable)
+
+
+def _yardstick_ns() -> int:
+    """A virtual machine's neighbours can halve its speed, and show in neither its load nor its frequency."""
+    start = perf_counter_ns()
+    for number in range(5000):  # runs are compared by this, so it must never change
+        sorted({"a": number, "b": str(number)})
+    return perf_counter_ns() - start
 
 
 def _load_1min() -> float:

@@ -23,6 +23,7 @@ class HostState(Record):
     load_1min: float | None = None
     cpu_frequency_mhz: float | None = None
     threads: int | None = None
+    yardstick_ns: int | None = None  # what a fixed piece of Python took
     unavailable: dict[str, str] = {}  # noqa: RUF012
 
 

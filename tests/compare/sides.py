@@ -1,5 +1,7 @@
 """Stored runs whose latencies follow from their phases, as a real run's do."""
 
+from msgspec.structs import replace
+
 from icot_perf.analysis.diagnosis.comparison import compare_runs
 from icot_perf.records.runs import Kernel, Phases, Trace
 from tests.runs import make_run, row, turn
@@ -33,6 +35,16 @@ def compared(old, new, margin=0.05):
 
 def processes(*latencies_ms):
     return [run(row("model", latency_ms=ms), folder=f"new/{i}") for i, ms in enumerate(latencies_ms)]
+
+
+def on_slower_host(runs, factor):
+    def slowed(snapshot):
+        return replace(snapshot, host=replace(snapshot.host, yardstick_ns=round(factor * snapshot.host.yardstick_ns)))
+
+    return [
+        one._replace(readings=[replace(r, before=slowed(r.before), after=slowed(r.after)) for r in one.readings])
+        for one in runs
+    ]
 
 
 def kinds(comparison):

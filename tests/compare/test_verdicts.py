@@ -6,7 +6,7 @@ import pytest
 from scipy import stats
 
 from icot_perf.analysis.diagnosis.significance import holm
-from tests.compare.sides import compared, kinds, processes, run
+from tests.compare.sides import compared, kinds, on_slower_host, processes, run
 from tests.runs import make_run, row, turn
 
 
@@ -26,6 +26,36 @@ def test_one_run_a_side_needs_the_whole_interval_beyond_the_margin():
     latency = found.rows[0].latency
     assert 0 < latency.interval[0] < 0.05 < latency.change
     assert (found.verdict, kinds(found)) == ("inconclusive", ["inconclusive"])
+
+
+def test_one_run_a_side_is_tested_at_the_1_percent_level():
+    found = compared(processes(10), processes(lambda example: (11, 11.5, 12, 12.5, 13)[example // 4]))
+    latency = found.rows[0].latency
+    assert latency.interval[0] > 0.05 and 0.01 < latency.p_value < 0.05
+    assert found.verdict == "inconclusive"
+
+
+@pytest.mark.parametrize("count", [1, 3])
+@pytest.mark.parametrize(
+    ("new_ms", "host", "verdict", "named"),
+    [
+        (13, 1.3, "inconclusive", True),
+        (7, 0.7, "inconclusive", True),
+        (20, 1.3, "regressed", True),
+        (13, 0.7, "regressed", False),
+        (10, 1.3, "unchanged", False),
+    ],
+)
+def test_what_the_hosts_own_speed_could_explain_is_no_regression(count, new_ms, host, verdict, named):
+    found = compared(processes(*[10] * count), on_slower_host(processes(*[new_ms] * count), host))
+    assert (found.verdict, "host-speed" in kinds(found)) == (verdict, named)
+    assert found.rows[0].latency.change == pytest.approx(new_ms / 10 - 1)
+
+
+@pytest.mark.parametrize(("engine", "verdict"), [("triton", "regressed"), ("hf", "inconclusive")])
+def test_a_slower_host_is_no_excuse_under_cuda_graphs(engine, verdict):
+    old, new = (run(row("model", engine=engine, latency_ms=ms), gpu=True) for ms in (10, 13))
+    assert compared(old, on_slower_host([new], 1.3)).verdict == verdict
 
 
 def test_two_rounds_give_no_interval_and_no_verdict():

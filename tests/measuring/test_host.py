@@ -14,6 +14,7 @@ def test_load_and_threads():
     before, state, after = os.getloadavg()[0], host_state(3), os.getloadavg()[0]
     assert state.load_1min in (before, after)
     assert state.threads == 3
+    assert state.yardstick_ns > 0
 
 
 @on_procfs

@@ -8,7 +8,7 @@ from icot_perf.analysis.diagnosis.kernels import kernel_findings
 from icot_perf.analysis.diagnosis.matching import Match
 from icot_perf.analysis.diagnosis.results import AccuracyChange, Finding, LatencyChange, Split
 from icot_perf.analysis.diagnosis.split import NOTABLE, cost_of, phase_findings, split_change, work_findings
-from icot_perf.analysis.diagnosis.telemetry import telemetry_findings
+from icot_perf.analysis.diagnosis.telemetry import host_speed_findings, telemetry_findings
 
 __all__ = ["by_share", "diagnose"]
 
@@ -33,11 +33,12 @@ def diagnose(
             kernels, named_ms = kernel_findings(match, split, new.steps, change_ms)
             phases = list(phase_findings(match, old, new, split, change_ms, named_ms))
     conditions = [*telemetry_findings(match, shown, reach), *difference_findings(match, reach)]
+    conditions += host_speed_findings(match, latency)
     about = [*_accuracy(accuracy), *_shared(shown, baseline)]
     if shown and not any((finding.share or 0.0) >= NOTABLE for finding in (*conditions, *work, *kernels)):
         about.append(_no_cause(leads=bool(conditions or work)))
     # Among equal shares the order here stands, so a cause comes before the phase in which it shows.
-    return split, by_share([*_failure(match), *about, *conditions, *work, *kernels, *phases, *_doubts(match, latency)])
+    return split, by_share([*_failure(match), *about, *work, *conditions, *kernels, *phases, *_doubts(match, latency)])
 
 
 def by_share(findings: Iterable[Finding]) -> list[Finding]:

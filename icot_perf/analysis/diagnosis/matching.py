@@ -48,6 +48,17 @@ class Side:
         """Per example, over the timed runs."""
         return fmean(quantity(process.samples[example]) for process in self.timed for example in examples)
 
+    def yardsticks_ns(self) -> list[int]:
+        """Those taken around this row's rounds."""
+        return [
+            snapshot.host.yardstick_ns
+            for process in self.timed
+            for attempt in process.row.attempts
+            for reading in attempt.readings
+            for snapshot in (reading.before, reading.after)
+            if attempt.last and (reading.label, reading.engine) == self.place[2:] and snapshot.host.yardstick_ns
+        ]
+
 
 @dataclass(frozen=True)
 class Match:
@@ -69,6 +80,15 @@ class Match:
             for process in self.old.timed + self.new.timed
         ]
         return sorted(set.intersection(*valid))
+
+    @cached_property
+    def host_slowdown(self) -> float:
+        """The ratio of the sides' yardsticks, new to old. It is 1 where CUDA graphs keep the host out of the way."""
+        sides = self.old, self.new
+        if all(side.place.engine != "hf" and side.processes[0].environment.device != "cpu" for side in sides):
+            return 1.0
+        old, new = (side.yardsticks_ns() for side in sides)
+        return fmean(new) / fmean(old) if old and new else 1.0
 
 
 _Rows = dict[Place, list[Process]]

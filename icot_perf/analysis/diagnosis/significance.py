@@ -16,6 +16,7 @@ from icot_perf.records.runs import Sample
 __all__ = ["accuracy_changes", "holm", "latency_changes"]
 
 _ALPHA = 0.05
+_ALPHA_ALONE = 0.01  # with one run a side: its rounds drift together, so their spread understates the noise
 
 
 class _Spread(NamedTuple):
@@ -88,10 +89,19 @@ def _critical(freedom: float) -> float:
     return float(special.stdtrit(freedom, 1 - _ALPHA / 2))
 
 
+def _alone(match: Match) -> bool:
+    return len(match.old.timed) == len(match.new.timed) == 1
+
+
+def _own_change(match: Match) -> float:
+    """The size of the log ratio, less as much of it as the host's own change in speed could account for."""
+    change = _log_ratio(match)
+    return abs(change) - max(0.0, math.copysign(1, change) * math.log(match.host_slowdown))
+
+
 def _p_value(match: Match, spread: _Spread, limit: float) -> float:
     """Rounds cannot show how processes differ, so with one run a side the test is against the margin, not zero."""
-    alone = len(match.old.timed) == len(match.new.timed) == 1
-    distance = abs(_log_ratio(match)) - (limit if alone else 0.0)
+    distance = _own_change(match) - (limit if _alone(match) else 0.0)
     if distance <= 0:
         return 1.0
     return 2 * float(special.stdtr(spread.freedom, -distance / spread.error)) if spread.error else 0.0
@@ -106,7 +116,7 @@ def _latency_change(match: Match, spread: _Spread | None, p_value: float | None,
         interval = (math.expm1(new - old - half), math.expm1(new - old + half))
         if abs(new - old) + half <= limit:
             verdict = "unchanged"
-        elif p_value < _ALPHA and abs(new - old) > limit:
+        elif p_value < (_ALPHA_ALONE if _alone(match) else _ALPHA) and _own_change(match) > limit:
             verdict = "regressed" if new > old else "improved"
     counts = len(match.timed_examples), len(match.old.timed), len(match.new.timed)
     return LatencyChange(verdict, *counts, math.exp(old), math.exp(new), math.expm1(new - old), interval, p_value)

@@ -10,10 +10,10 @@ from icot_perf.analysis.diagnosis.results import Finding, LatencyChange
 from icot_perf.analysis.validity import Attempt, power_capped, shared
 from icot_perf.records.conditions import Snapshot
 
-__all__ = ["telemetry_findings"]
+__all__ = ["host_speed_findings", "telemetry_findings"]
 
 _CLOCKS = {"sm_clock_mhz": "SM clock", "memory_clock_mhz": "memory clock"}
-_CLOCKS_APART, _FREQUENCIES_APART, _LOADS_APART = 0.02, 0.1, 1.0
+_CLOCKS_APART, _FREQUENCIES_APART, _LOADS_APART, _YARDSTICKS_APART = 0.02, 0.1, 1.0, 0.05
 _ROUNDS_APART = 0.25  # of all rounds, for a condition that both sides met
 
 
@@ -66,6 +66,24 @@ def _host_findings(match: Match, shown: LatencyChange) -> Iterator[Finding]:
     if rates and sign * (rates[0] - rates[1]) > _FREQUENCIES_APART * max(rates):
         evidence = f"CPU frequency: {rates[0]:.0f} → {rates[1]:.0f} MHz."
         yield Finding("cpu-frequency", "Another CPU frequency", evidence, "Check the governor, cooling and power.")
+
+
+def host_speed_findings(match: Match, latency: LatencyChange | None) -> Iterator[Finding]:
+    """Also beside an inconclusive change, for which it may be the reason."""
+    slowdown = match.host_slowdown - 1
+    if (
+        latency
+        and latency.verdict != "unchanged"
+        and slowdown * latency.change > 0
+        and abs(slowdown) > _YARDSTICKS_APART
+    ):
+        yield Finding(
+            "host-speed",
+            f"The host itself was {'slower' if slowdown > 0 else 'faster'}",
+            f"The time of a fixed piece of Python, run around each round, changed by {slowdown:+.0%}. "
+            "The verdict leaves that much of the change out.",
+            "Measure both sides on a machine that nothing else uses, under one version of Python.",
+        )
 
 
 def _share_of_clocks(clocks: Sequence[tuple[float, float]], shown: LatencyChange | None, reach: Reach) -> float | None:
