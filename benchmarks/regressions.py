@@ -40,7 +40,7 @@ from icot_perf.studies.options import Options, resolve_study
 FALSE_ALARMS_ALLOWED = 0.05
 SMALL: Options = {"model": "random:tiny", "task": "synthetic:11:8", "limit": 30}
 # Arithmetic, not Python, sets this one's speed, as threads and dtypes need.
-WIDE: Options = {"model": "random:wide", "task": "synthetic:96:2", "limit": 10}
+WIDE: Options = {"model": "random:wide", "task": "synthetic:384:2", "limit": 10}
 WIDE_SHAPE = {"model_type": "gpt2", "n_layer": 2, "n_embd": 768, "n_head": 12, "vocab_size": 512}
 COMMON: Options = {"engines": "hf", "device": "cpu", "threads": 1}
 
@@ -109,7 +109,7 @@ def card(*, throttled: bool) -> Iterator[CardReader]:
         patch("icot_perf.measuring.probes.ENERGY_SECONDS", 0.2),  # the stand-in's joules are of no interest
     ):
         if throttled:
-            nvml.script(clock_event_reasons=stand_in.POWER_CAP, sm_clock_mhz=990)
+            nvml.script(clock_event_reasons=stand_in.POWER_CAP, sm_clock_mhz=660)
         yield reader
 
 
