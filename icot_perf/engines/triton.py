@@ -13,6 +13,7 @@ from icot_perf.models.network import Network
 
 if TYPE_CHECKING:
     from icot_kernels.tiles import GpuTiles
+    from icot_kernels.tuned import TunedTiles
 
 # Remove this once profiles/recorded/ holds a GPU check that passed.
 UNPROVEN = (
@@ -48,7 +49,7 @@ class TritonEngine(PackedEngine):
             return settings
         from icot_perf.engines.launches import list_launches
 
-        tiles = self.tiles()
+        tiles = self._tuned_tiles()
         for network in networks:
             list_launches(network, dtype, tiles, self.pdl)
         return settings | tiles.describe()
@@ -61,8 +62,10 @@ class TritonEngine(PackedEngine):
 
     def tiles(self) -> "GpuTiles":
         from icot_kernels.tiles import InterpreterTiles
+
+        return InterpreterTiles() if self.interpreted else self._tuned_tiles()
+
+    def _tuned_tiles(self) -> "TunedTiles":
         from icot_kernels.tuned import TunedTiles, read_table
 
-        if self.interpreted:
-            return InterpreterTiles()
         return TunedTiles(read_table().entries(torch.cuda.get_device_name(self.device), self.pdl))

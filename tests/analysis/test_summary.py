@@ -258,8 +258,9 @@ def test_a_gpu_without_nvml_is_noted_and_a_cpu_is_not():
 def test_conditions_are_the_medians_of_the_rows_own_valid_rounds():
     clocks = [HOT | {"sm_clock_mhz": 900}] * 2 + [{"sm_clock_mhz": mhz} for mhz in (1950, 1965, 1980)]
     script = turn(row("model", after=lambda index, _: clocks[index]), row("baseline"))
-    assert results(script, gpu=True)[0].conditions == Conditions("Test GPU", None, 1965, 2619, 700.0)
-    assert results(script)[0].conditions == Conditions("Test CPU", 2, None, None, None)
+    expected = Conditions("Test GPU", None, 1965, 2619, 700.0, ("torch 2.11.0",))
+    assert results(script, gpu=True)[0].conditions == expected
+    assert results(script)[0].conditions == Conditions("Test CPU", 2, None, None, None, ("torch 2.11.0",))
 
 
 def test_a_stored_run_gives_the_same_report(tmp_path):
