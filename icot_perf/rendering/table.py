@@ -9,13 +9,21 @@ from itertools import count, product
 from string import ascii_lowercase
 from typing import NamedTuple
 
-from icot_perf.analysis.results import Report, Result
+from msgspec.structs import replace
+
+from icot_perf.analysis.results import Note, Report, Result
 from icot_perf.rendering import rounding
 from icot_perf.rendering.columns import ACCURACY, AGREEMENT, SPEED, SPEEDUP, Column, choose_columns
 from icot_perf.rendering.conditions import MIXED_CONDITIONS, describe, with_table_notes
 from icot_perf.text import printable
 
 UNSTATED = "–"
+_MOST_TIMING_NOTES = 4
+_TIMING_ONLY = Note(
+    "timing-only",
+    "Timing only: lengths are assumed for this row or its baseline (the CSV and JSON formats state them). "
+    "A timing-only row has no accuracy.",
+)
 
 
 class Cell(NamedTuple):
@@ -63,7 +71,7 @@ class Table(NamedTuple):
 
 
 def build_table(report: Report, column_names: Sequence[str] = ()) -> Table:
-    rows = with_table_notes(report).rows
+    rows = _with_few_timing_notes(with_table_notes(report).rows)
     columns = choose_columns(column_names, rows)
     intervals = "intervals" in column_names
     tasks = list(dict.fromkeys(row.task for row in rows))
@@ -82,6 +90,14 @@ def build_table(report: Report, column_names: Sequence[str] = ()) -> Table:
         notes={mark: printable(text) for text, mark in marks.items()},
         caption=printable(_caption(report, columns, intervals)),
     )
+
+
+def _with_few_timing_notes(rows: Sequence[Result]) -> Sequence[Result]:
+    """Each states its own lengths, so a whole study's would outgrow the table."""
+    kind = _TIMING_ONLY.kind
+    if len({note for row in rows for note in row.notes if note.kind == kind}) <= _MOST_TIMING_NOTES:
+        return rows
+    return [replace(row, notes=tuple(_TIMING_ONLY if n.kind == kind else n for n in row.notes)) for row in rows]
 
 
 def _marks() -> Iterator[str]:

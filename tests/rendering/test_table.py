@@ -135,3 +135,11 @@ def test_other_software_is_a_condition():
 def test_one_label_over_two_methods_is_two_lines():
     table = build_table(report_of(result(label="m", method="icot-si"), result(label="m", method="codi", task="5×5")))
     assert [line.label for line in table.blocks[0].lines] == ["m (icot-si)", "m (codi)"]
+
+
+@pytest.mark.parametrize(("rows", "marks"), [(4, ["a", "b", "c", "d"]), (5, ["a"] * 5)])
+def test_many_timing_only_notes_become_one(rows, marks):
+    timed = [result(label=f"r{i}", notes=(Note("timing-only", f"lengths are assumed: {i}"),)) for i in range(rows)]
+    table = build_table(report_of(*timed, result(label="scored")))
+    assert [line.entries[0].marks for line in table.blocks[0].lines] == [*marks, ""]
+    assert all("lengths are assumed" in text for text in table.notes.values())
