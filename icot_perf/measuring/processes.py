@@ -17,15 +17,12 @@ from icot_perf.records.study import Study
 
 __all__ = ["measure_in_processes"]
 
-MAX_PROCESSES = 100
 _PREFIX = "process-"
 _ERRORS = {error.__name__: error for error in (InputError, RunError, ParityError)}
 
 
 def measure_in_processes(study: Study, folder: Path, processes: int) -> list[Path]:
     """The run folders, all finished. Those that already were are kept, and an unfinished one goes on."""
-    if not isinstance(processes, int) or not 1 <= processes <= MAX_PROCESSES:
-        raise InputError(f"--processes is {processes!r}. Give a number from 1 to {MAX_PROCESSES}.")
     _check_folder(folder, study)
     runs = [folder / f"{_PREFIX}{number:02d}" for number in range(1, processes + 1)]
     if not (waiting := [run for run in runs if not _done(run)]):

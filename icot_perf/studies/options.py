@@ -16,6 +16,7 @@ from icot_perf.tasks.sources import task_label
 from icot_perf.text import suggestion
 
 DEMO = Path(__file__).parents[1] / "demo" / "study.toml"
+MAX_PROCESSES = 100
 Name = str | os.PathLike[str]
 Changed = TypeVar("Changed", Row, Group, Settings)
 
@@ -82,6 +83,8 @@ def resolve_study(path: Name | None, options: Options) -> StudyFile:
 
 def slurm_options(file: StudyFile, launcher: str, given: object, processes: int | None) -> dict[str, Any] | None:
     """sbatch's options, the given ones over the file's. None if the study is to be measured on this machine."""
+    if processes is not None and not (isinstance(processes, int) and 1 <= processes <= MAX_PROCESSES):
+        raise InputError(f"--processes is {processes!r}. Give a number from 1 to {MAX_PROCESSES}.")
     if launcher not in _LAUNCHERS:
         raise InputError(f"There is no launcher {launcher!r}. {suggestion(str(launcher), _LAUNCHERS)}")
     if launcher == "local":

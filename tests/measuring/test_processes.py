@@ -31,9 +31,7 @@ def test_bad_input_in_the_child_is_raised_here_and_leaves_nothing(tmp_path):
     assert not (tmp_path / "out").exists()
 
 
-def test_a_single_runs_folder_and_a_count_of_zero_are_refused(tmp_path):
+def test_a_single_runs_folder_is_refused(tmp_path):
     study = make_run().manifest.study
-    with pytest.raises(InputError, match="--processes is 0"):
-        measure_in_processes(study, tmp_path, 0)
     with pytest.raises(InputError, match="did not write"):
         measure_in_processes(study, write_run(tmp_path), 2)

@@ -35,6 +35,14 @@ def test_nothing_is_loaded_or_written(study, tmp_path, capsys, monkeypatch):
 
 
 @pytest.mark.parametrize("flags", [["--dry-run"], []])
+@pytest.mark.parametrize("processes", [0, 101])
+def test_a_count_of_processes_out_of_range_is_refused(study, tmp_path, capsys, flags, processes):
+    ended = run_profile(capsys, study, "--out", tmp_path / "out", "--processes", processes, *flags)
+    assert (ended.code, ended.out) == (2, "")
+    assert f"--processes is {processes}. Give a number from 1 to 100." in ended.err
+
+
+@pytest.mark.parametrize("flags", [["--dry-run"], []])
 @pytest.mark.parametrize(
     ("row", "message"),
     [
