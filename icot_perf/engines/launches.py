@@ -37,7 +37,7 @@ def list_launches(
     decoder.prefill(Prompt(integers(decoder.padded(prompt_length)), integers(1)))
     decoder.pick(integers(LIMITS_SIZE), integers(1))
     first_step = len(listed)
-    decoder.step(0, integers(LIMITS_SIZE), integers(1))
+    decoder.step(decoder.span(prompt_length + 1), integers(LIMITS_SIZE), integers(1))
     first_shared = len(listed)
     decoder.append(decoder.embed(integers(2)))
     return Launches(listed[:first_step], listed[first_step:first_shared], listed[first_shared:])

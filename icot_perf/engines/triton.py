@@ -52,7 +52,7 @@ class TritonEngine(PackedEngine):
         tiles = self._tuned_tiles()
         for network in networks:
             list_launches(network, dtype, tiles, self.pdl)
-        return settings | tiles.describe()
+        return settings | {key: str(tile) for key, tile in tiles.used.items()}
 
     def runner(self, loaded: Sequence[Any], extras: Mapping[str, Tensor], job: Job) -> Runner:
         from icot_perf.engines.triton_decoder import TritonDecoder
@@ -66,6 +66,6 @@ class TritonEngine(PackedEngine):
         return InterpreterTiles() if self.interpreted else self._tuned_tiles()
 
     def _tuned_tiles(self) -> "TunedTiles":
-        from icot_kernels.tuned import TunedTiles, read_table
+        from icot_kernels.tuned import TunedTiles, shipped_entries
 
-        return TunedTiles(read_table().entries(torch.cuda.get_device_name(self.device), self.pdl))
+        return TunedTiles(shipped_entries(torch.cuda.get_device_name(self.device), self.pdl))

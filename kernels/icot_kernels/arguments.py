@@ -5,22 +5,22 @@ from typing import Any
 import triton
 from torch import Tensor
 
-from icot_kernels.operands import Attention, Linear
+from icot_kernels.operands import Attention, Linear, Norm
 
 
 def linear_arguments(linear: Linear) -> dict[str, Any]:
-    norm = linear.norm
     return {
         "weight": linear.weight,
         "bias": linear.bias,
-        "gain": norm.gain if norm else None,
-        "shift": norm.bias if norm else None,
-        "EPS": norm.eps if norm else 0.0,
         "N": linear.outputs,
         "K": linear.weight.shape[1],
         "ACTIVATION": linear.activation,
         "GATED": linear.gated,
     }
+
+
+def norm_arguments(norm: Norm | None) -> dict[str, Any]:
+    return {"gain": norm and norm.gain, "shift": norm and norm.bias, "EPS": norm.eps if norm else 0.0}
 
 
 def attention_arguments(attention: Attention, keys: Tensor, values: Tensor) -> dict[str, Any]:

@@ -21,23 +21,21 @@ class AttendTile(NamedTuple):
 
 @triton.jit
 def _load_cache(
-    cache: tl.tensor, rows: tl.tensor, end: tl.tensor, dims: tl.tensor, SIZE: tl.constexpr, HINT: tl.constexpr
+    cache: tl.tensor, rows: tl.tensor, wanted: tl.tensor, dims: tl.tensor, SIZE: tl.constexpr, HINT: tl.constexpr
 ) -> tl.tensor:
-    mask = (rows[:, None] < end) & (dims < SIZE)
-    return tl.load(cache + rows[:, None] * SIZE + dims, mask=mask, other=0.0, eviction_policy=HINT)
+    return tl.load(cache + rows * SIZE + dims, mask=wanted & (dims < SIZE), other=0.0, eviction_policy=HINT)
 
 
 @triton.jit
-def _absorb(
-    softmax: tl.tuple, query: tl.tensor, key_rows: tl.tensor, value_rows: tl.tensor, visible: tl.tensor
-) -> tl.tuple:
-    """One step of the online softmax, whose state is the top score, the sum of weights and the weighted values."""
-    top, total, mixed = softmax
-    scores = tl.where(visible, tl.sum(key_rows.to(tl.float32) * query, axis=1), -float("inf"))
-    new_top = tl.maximum(top, tl.max(scores, axis=0))
-    weights, decay = tl.exp(scores - new_top), tl.exp(top - new_top)
-    added = tl.sum(weights[:, None] * value_rows.to(tl.float32), axis=0, keep_dims=True)
-    return new_top, total * decay + tl.sum(weights, axis=0), mixed * decay + added
+def _scores(query: tl.tensor, key_rows: tl.tensor, visible: tl.tensor) -> tl.tensor:
+    return tl.where(visible, tl.sum(key_rows.to(tl.float32) * query, axis=1, keep_dims=True), -float("inf"))
+
+
+@triton.jit
+def _weighted(weights: tl.tensor, value_rows: tl.tensor) -> tl.tensor:
+    """[1, dimension, 2]: the weighted sum of the values, and the sum of the weights. Joined, they share barriers."""
+    values = weights * value_rows.to(tl.float32)
+    return tl.sum(tl.join(values, tl.broadcast_to(weights, values.shape)), axis=0, keep_dims=True)
 
 
 @triton.jit
@@ -62,13 +60,15 @@ def attend_kernel(
     WINDOW: tl.constexpr,
     POSITIONS: tl.constexpr,
     VALUE_DIMS: tl.constexpr,
+    LOOPS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """out[head] = softmax(SCALE × q · keys[..position]) · values[..position], with caches [KV_HEADS, capacity, SIZE].
 
-    A program owns VALUE_DIMS dimensions of one head's output, so there is nothing to merge. It reads the position and
-    the first old rows before its wait: the kernel before it must trigger late. The new row comes from qkv, never from
-    the cache, to which the first head of each group adds it.
+    A program owns VALUE_DIMS dimensions of one head's output, so there is nothing to merge. It walks back from the new
+    position, and without LOOPS one tile holds all that it may see. It reads the position and that tile's old rows
+    before its wait: the kernel before it must trigger late. The new row comes from qkv, never from the cache, to which
+    the first head of each group adds it.
     """
     if PDL:
         tl.extra.cuda.gdc_launch_dependents()
@@ -80,9 +80,9 @@ def attend_kernel(
     value_dims = part * VALUE_DIMS + tl.arange(0, VALUE_DIMS)[None, :]
     now = tl.load(position, eviction_policy="evict_last")
     first = tl.maximum(now - WINDOW + 1, 0) if WINDOW else now * 0
-    rows = first + tl.arange(0, POSITIONS)
-    old_keys = _load_cache(keys, rows, now, dims, SIZE, "evict_last")
-    old_values = _load_cache(values, rows, now, value_dims, SIZE, "evict_last")
+    rows = now - tl.arange(0, POSITIONS)[:, None]
+    old_keys = _load_cache(keys, rows, (rows >= first) & (rows < now), dims, SIZE, "evict_last")
+    old_values = _load_cache(values, rows, (rows >= first) & (rows < now), value_dims, SIZE, "evict_last")
     if PDL:
         tl.extra.cuda.gdc_wait()
 
@@ -91,21 +91,28 @@ def attend_kernel(
     query = SCALE * load_head(new + head * SIZE, here, here >= 0, query_gain, cos, sin, EPS, ROTATED, SIZE, PADDED)
     key = load_head(new + (HEADS + kv_head) * SIZE, here, here >= 0, key_gain, cos, sin, EPS, ROTATED, SIZE, PADDED)
     value = tl.load(new + (HEADS + KV_HEADS + kv_head) * SIZE + value_dims, mask=value_dims < SIZE, other=0.0)
-    new_key, new_value = round_to(key, keys.dtype.element_ty), round_to(value, values.dtype.element_ty)
+    key_rows = tl.where(rows == now, round_to(key, keys.dtype.element_ty), old_keys)
+    value_rows = tl.where(rows == now, round_to(value, values.dtype.element_ty), old_values)
     written = tl.where(head % (HEADS // KV_HEADS) == 0, SIZE, 0)
-    tl.store(keys + now * SIZE + dims, new_key, mask=dims < tl.where(part == 0, written, 0))
-    tl.store(values + now * SIZE + value_dims, new_value, mask=value_dims < written)
+    tl.store(keys + rows * SIZE + dims, key_rows, mask=(rows == now) & (dims < tl.where(part == 0, written, 0)))
+    tl.store(values + rows * SIZE + value_dims, value_rows, mask=(rows == now) & (value_dims < written))
 
-    softmax = (tl.sum(new_key.to(tl.float32) * query), tl.full((), 1.0, tl.float32), new_value.to(tl.float32))
-    softmax = _absorb(softmax, query, old_keys, old_values, rows < now)
-    first += POSITIONS
-    while first < now:
-        rows = first + tl.arange(0, POSITIONS)
-        old_keys = _load_cache(keys, rows, now, dims, SIZE, "")
-        old_values = _load_cache(values, rows, now, value_dims, SIZE, "")
-        softmax = _absorb(softmax, query, old_keys, old_values, rows < now)
-        first += POSITIONS
-    tl.store(out + head * SIZE + value_dims, softmax[2] / softmax[1], mask=value_dims < SIZE)
+    scores = _scores(query, key_rows, rows >= first)
+    top = tl.max(scores, axis=0, keep_dims=True)
+    sums = _weighted(tl.exp(scores - top), value_rows)
+    if LOOPS:
+        latest = now - POSITIONS
+        while latest >= first:
+            rows = latest - tl.arange(0, POSITIONS)[:, None]
+            old_keys = _load_cache(keys, rows, rows >= first, dims, SIZE, "")
+            old_values = _load_cache(values, rows, rows >= first, value_dims, SIZE, "")
+            scores = _scores(query, old_keys, rows >= first)
+            new_top = tl.maximum(top, tl.max(scores, axis=0, keep_dims=True))
+            sums = sums * tl.exp(top - new_top)[:, :, None] + _weighted(tl.exp(scores - new_top), old_values)
+            top = new_top
+            latest -= POSITIONS
+    mixed, total = tl.split(sums)
+    tl.store(out + head * SIZE + value_dims, round_to(mixed / total, out.dtype.element_ty), mask=value_dims < SIZE)
 
 
 def attend(
@@ -117,8 +124,10 @@ def attend(
     position: Tensor,
     tile: AttendTile,
     *,
+    span: int,
     pdl: bool,
 ) -> Launch:
+    """The position must be below `span`."""
     arguments = {
         "qkv": qkv,
         "out": out,
@@ -126,6 +135,7 @@ def attend(
         **attention_arguments(attention, keys, values),
         "POSITIONS": tile.positions,
         "VALUE_DIMS": tile.value_dims,
+        "LOOPS": min(span, attention.window or span) > tile.positions,
     }
     grid = (attention.heads, triton.cdiv(attention.head_size, tile.value_dims))
     return Launch(attend_kernel, grid, arguments, tile.warps, pdl)

@@ -82,7 +82,8 @@ def attend_prompt_kernel(
         mixed = dot(round_to(weights, DTYPE), v, mixed * decay)
         top = new_top
         first += POSITIONS
-    tl.store(out + (rows * HEADS + head) * SIZE + dims, mixed / total, mask=(rows < count) & (dims < SIZE))
+    mixed = round_to(mixed / total, DTYPE)
+    tl.store(out + (rows * HEADS + head) * SIZE + dims, mixed, mask=(rows < count) & (dims < SIZE))
 
 
 def attend_prompt(

@@ -1,4 +1,4 @@
-"""A `Linear` on all of a prompt's positions."""
+"""A `Linear`, without its norm, on all of a prompt's positions."""
 
 from typing import NamedTuple
 
@@ -8,128 +8,111 @@ from torch import Tensor
 
 from icot_kernels.arguments import linear_arguments
 from icot_kernels.launch import Launch
-from icot_kernels.operands import Linear, finish, normalize
-from icot_kernels.pieces import activate, dot, round_to
+from icot_kernels.operands import Linear, finish
+from icot_kernels.pieces import INTERPRETED, activate, dot, round_to
 
 
 class MatmulTile(NamedTuple):
     positions: int
-    outputs: int
+    outputs: int  # at most 32: from 64 on the product would be a wgmma, which the tests' emulator cannot run
     depth: int
+    splits: int  # at most this many programs share a row of the weights, each leaving a partial sum
     warps: int
     stages: int
+    library: bool = False  # leave the product to cuBLAS, and ignore the other fields
+    prefetch: bool = True
+
+    def span(self, linear: Linear) -> int:
+        """The columns of the weights that one program walks."""
+        return -(-linear.weight.shape[1] // (self.splits * self.depth)) * self.depth
+
+    def parts(self, linear: Linear) -> int:
+        """How many partial sums an output is left in."""
+        return 1 if self.library else -(-linear.weight.shape[1] // self.span(linear))
 
 
 @triton.jit
-def _moments(
-    starts: tl.tensor, valid: tl.tensor, CENTER: tl.constexpr, EPS: tl.constexpr, K: tl.constexpr, DEPTH: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """Each row's mean (0 unless CENTER) and the reciprocal of its deviation from that, both as [row, 1]."""
-    depth = tl.arange(0, DEPTH)[None, :]
-    total = tl.zeros((starts.shape[0], DEPTH), tl.float32)
-    if CENTER:
-        for first in range(0, K, DEPTH):
-            total += tl.load(starts + first + depth, mask=valid & (first + depth < K), other=0.0)
-    mean = tl.sum(total, axis=1, keep_dims=True) / K
-    squares = tl.zeros((starts.shape[0], DEPTH), tl.float32)
-    for first in range(0, K, DEPTH):
-        mask = valid & (first + depth < K)
-        x = tl.where(mask, tl.load(starts + first + depth, mask=mask) - mean, 0.0)
-        squares += x * x
-    return mean, tl.rsqrt(tl.sum(squares, axis=1, keep_dims=True) / K + EPS)
+def _prefetch(starts: tl.tensor, first: tl.tensor, K: tl.constexpr, LINES: tl.constexpr) -> None:
+    """Ask the L2 cache for LINES lines of 128 bytes of each row, from column `first` on."""
+    columns = first + tl.arange(0, LINES)[None, :] * (1024 // starts.dtype.element_ty.primitive_bitwidth)
+    lines = starts + tl.minimum(columns, K - 1)
+    tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", [lines], tl.int32, False, 1)
 
 
 @triton.jit
 def matmul_kernel(
     x: tl.tensor,
     out: tl.tensor,
-    last_row: tl.tensor,
-    length: tl.tensor,
+    count: tl.tensor,
     weight: tl.tensor,
     bias: tl.tensor,
-    gain: tl.tensor,
-    shift: tl.tensor,
-    EPS: tl.constexpr,
     N: tl.constexpr,
     K: tl.constexpr,
     ACTIVATION: tl.constexpr,
     GATED: tl.constexpr,
-    ACCUMULATE: tl.constexpr,
     POSITIONS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     DEPTH: tl.constexpr,
+    SPAN: tl.constexpr,
+    LINES: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """out[row, N] = (or +=) activation(weight[N, K] · norm(x[row, K]) + bias), for rows below `length`.
+    """out[part, row, N] = activation(weight[N, part's SPAN of K] · x[row, the same] + bias), for `count` rows.
 
-    A program owns POSITIONS × OUTPUTS of out. Neighbouring programs read the same weights, so those leave memory once.
-    With `last_row`, row length − 1 is stored there too.
+    A program owns POSITIONS × OUTPUTS of one part.
     """
     if PDL:
         tl.extra.cuda.gdc_launch_dependents()
-        tl.extra.cuda.gdc_wait()
-    count = tl.load(length)
-    rows = tl.program_id(0) * POSITIONS + tl.arange(0, POSITIONS)[:, None]
-    outputs = tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS)[None, :]
+    rows = tl.program_id(0) * POSITIONS + tl.arange(0, POSITIONS)[None, :]
+    outputs = tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS)[:, None]
+    part = tl.program_id(2)
     clamped = tl.minimum(outputs, N - 1)
-    if gain is not None:
-        mean, scale = _moments(x + rows * K, rows < count, shift is not None, EPS, K, DEPTH)
-    y = tl.zeros((POSITIONS, OUTPUTS), tl.float32)
-    up = tl.zeros((POSITIONS, OUTPUTS), tl.float32)
-    for first in range(0, K, DEPTH):
-        depth = first + tl.arange(0, DEPTH)
-        inside = depth < K
-        a = tl.load(x + rows * K + depth[None, :], mask=(rows < count) & inside[None, :], other=0.0)
-        if gain is not None:
-            a = (a - mean) * scale * tl.load(gain + depth, mask=inside, other=0.0).to(tl.float32)[None, :]
-        if shift is not None:
-            a += tl.load(shift + depth, mask=inside, other=0.0).to(tl.float32)[None, :]
-        rounded = round_to(a, weight.dtype.element_ty)  # the tensor cores take both operands in the model's dtype
-        tile = weight + clamped.to(tl.int64) * K + depth[:, None]
-        y = dot(rounded, tl.load(tile, mask=inside[:, None], other=0.0), y)
-        if GATED:
-            up = dot(rounded, tl.load(tile + N * K, mask=inside[:, None], other=0.0), up)
+    starts = weight + clamped.to(tl.int64) * K
+    if PDL:
+        if LINES > 0 and not INTERPRETED:
+            _prefetch(starts, part * SPAN, K, LINES)
+        tl.extra.cuda.gdc_wait()
     if bias is not None:
-        y += tl.load(bias + clamped).to(tl.float32)
+        offset = tl.load(bias + clamped).to(tl.float32)
         if GATED:
-            up += tl.load(bias + N + clamped).to(tl.float32)
+            up_offset = tl.load(bias + N + clamped).to(tl.float32)
+    y = tl.zeros((OUTPUTS, POSITIONS), tl.float32)
+    up = tl.zeros((OUTPUTS, POSITIONS), tl.float32)
+    for first in range(0, SPAN, DEPTH):
+        depth = part * SPAN + first + tl.arange(0, DEPTH)
+        inside = depth < K
+        inputs = tl.load(x + rows * K + depth[:, None], mask=(rows < count) & inside[:, None], other=0.0)
+        y = dot(tl.load(starts + depth[None, :], mask=inside[None, :], other=0.0), inputs, y)
+        if GATED:
+            up = dot(tl.load(starts + N * K + depth[None, :], mask=inside[None, :], other=0.0), inputs, up)
+    if bias is not None:
+        y += offset
+        if GATED:
+            up += up_offset
     y = activate(y, ACTIVATION)
     if GATED:
         y *= up
-    mask = (rows < count) & (outputs < N)
-    if ACCUMULATE:
-        y += tl.load(out + rows * N + outputs, mask=mask)
-    tl.store(out + rows * N + outputs, y, mask=mask)
-    if last_row is not None:
-        tl.store(last_row + rows * 0 + outputs, y, mask=mask & (rows == count - 1))
+    y = round_to(y, out.dtype.element_ty)
+    tl.store(out + (part * count + rows) * N + outputs, y, mask=(rows < count) & (outputs < N))
 
 
-def matmul(
-    x: Tensor,
-    linear: Linear,
-    out: Tensor,
-    length: Tensor,
-    tile: MatmulTile,
-    *,
-    pdl: bool,
-    accumulate: bool = False,
-    last_row: Tensor | None = None,
-) -> Launch:
+def matmul(x: Tensor, linear: Linear, out: Tensor, tile: MatmulTile, *, pdl: bool) -> Launch:
+    """x has the weights' dtype. Only a `Linear` without a bias and an activation can be split into parts."""
+    lines = min(tile.span(linear) * x.element_size() // 128, 32)
     arguments = {
         "x": x,
         "out": out,
-        "last_row": last_row,
-        "length": length,
+        "count": len(x),
         **linear_arguments(linear),
-        "ACCUMULATE": accumulate,
         "POSITIONS": tile.positions,
         "OUTPUTS": tile.outputs,
         "DEPTH": tile.depth,
+        "SPAN": tile.span(linear),
+        "LINES": triton.next_power_of_2(lines) if tile.prefetch else 0,
     }
-    grid = (triton.cdiv(len(x), tile.positions), triton.cdiv(linear.outputs, tile.outputs))
+    grid = (triton.cdiv(len(x), tile.positions), triton.cdiv(linear.outputs, tile.outputs), tile.parts(linear))
     return Launch(matmul_kernel, grid, arguments, tile.warps, pdl, tile.stages)
 
 
 def matmul_reference(x: Tensor, linear: Linear) -> Tensor:
-    rounded = normalize(x, linear.norm).to(linear.weight.dtype)
-    return finish(rounded.float() @ linear.weight.float().T, linear)
+    return finish(x.float() @ linear.weight.float().T, linear)

@@ -8,10 +8,10 @@ import triton.language as tl
 from torch import Tensor
 
 from icot_kernels.argmax import pack_key
-from icot_kernels.arguments import linear_arguments
+from icot_kernels.arguments import linear_arguments, norm_arguments
 from icot_kernels.launch import Launch
 from icot_kernels.operands import Linear, finish, normalize
-from icot_kernels.pieces import activate
+from icot_kernels.pieces import INTERPRETED, activate
 
 
 class MatvecTile(NamedTuple):
@@ -139,12 +139,15 @@ def matvec_kernel(
     spread = tl.zeros((ROWS, 1), tl.int32)
     gains = () if gain is None else _load_chunks(gain + spread, K, CHUNK, "evict_last")
     shifts = () if shift is None else _load_chunks(shift + spread, K, CHUNK, "evict_last")
-    if PDL:
+    # Without PDL the wait does nothing, but it keeps ptxas from moving the weights' loads behind the norm.
+    if PDL or (not INTERPRETED and tl.target_info.cuda_capability_geq(9, 0)):
         tl.extra.cuda.gdc_wait()
-        if LATE_TRIGGER:
-            tl.extra.cuda.gdc_launch_dependents()
+    if PDL and LATE_TRIGGER:
+        tl.extra.cuda.gdc_launch_dependents()
 
     xs = _load_chunks(x + spread, K, CHUNK, "")
+    if ACCUMULATE:
+        before = tl.load(out + outputs, mask=outputs < N)
     if shift is not None:
         xs = _center(xs, K, CHUNK)
     if gain is not None:
@@ -161,7 +164,7 @@ def matvec_kernel(
     if GATED:
         y *= up if bias is None else up + biases[1].to(tl.float32)
     if ACCUMULATE:
-        y += tl.load(out + outputs, mask=outputs < N)
+        y += before
     tl.store(out + outputs, y, mask=outputs < N)
     if best is not None:
         keys = tl.where((outputs < N) & (outputs != BANNED), pack_key(y, outputs), -(2**63))
@@ -184,6 +187,7 @@ def matvec(
         "out": out,
         "best": best,
         **linear_arguments(linear),
+        **norm_arguments(linear.norm),
         "ACCUMULATE": accumulate,
         "BANNED": -1 if banned_id is None else banned_id,
         "ROWS": tile.rows,

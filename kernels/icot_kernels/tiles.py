@@ -16,11 +16,13 @@ from icot_kernels.operands import Attention, Linear
 
 _SMS = 132  # an H100's
 _WIDE_LOAD_BYTES = 16
+_LARGE_WIDTH = 2048  # from here on, a model's prompt goes to cuBLAS
 _MAX_INTERPRETED_TILE = 2**20  # Triton's limit on the elements of one tensor
 
 
 class GpuTiles:
-    embed_rows = 1
+    rows = 1  # of a prompt, to a program that embeds or normalises
+    most_splits = 8
 
     def matvec(self, linear: Linear) -> MatvecTile:
         """A thread takes one wide load from each chunk of each tile."""
@@ -36,36 +38,41 @@ class GpuTiles:
         most = min(12 // (chunks * halves), linear.outputs // (rows * 2 * _SMS))
         return MatvecTile(rows, 4 if most >= 4 else 2 if most >= 2 else 1, per_warp * row_warps, warps)
 
-    def matmul(self, linear: Linear, positions: int) -> MatmulTile:
-        outputs = 64 if linear.outputs >= 64 * _SMS else 32 if linear.outputs >= 24 * _SMS else 16
-        if linear.weight.element_size() == 4:  # no tensor cores: the operands pass through registers
-            return MatmulTile(16, min(outputs, 32), 32, warps=4, stages=3)
-        if linear.weight.numel() < 2**23 or positions <= 16:
-            return MatmulTile(16, outputs, 128, warps=4, stages=4)
-        # 64 rows would make the product a wgmma, which `machine_code.faults` refuses.
-        return MatmulTile(32, 32 if linear.gated else max(outputs, 32), 64, warps=4, stages=4)
+    def matmul(self, linear: Linear, rows: int) -> MatmulTile:
+        """A program reads its positions of x for each `outputs` rows of weights, so tall tiles need to be wide too."""
+        inputs, size = linear.weight.shape[1], linear.weight.element_size()
+        positions = min(64 if size == 2 else 32, max(16, _power_of_two(rows)))
+        outputs = 16 if positions == 16 else 32
+        depth = (512 if positions == 16 and not linear.gated else 256) // size
+        programs = triton.cdiv(rows, positions) * triton.cdiv(linear.outputs, outputs)
+        # The products without a norm end in the residual stream, and the kernel that adds them there sums their parts.
+        splits = 1 if linear.norm else min(self.most_splits, triton.cdiv(_SMS, programs), triton.cdiv(inputs, depth))
+        library = min(linear.weight.shape) >= _LARGE_WIDTH
+        return MatmulTile(positions, outputs, depth, splits, warps=4, stages=4, library=library)
 
-    def attend(self, attention: Attention, element_size: int) -> AttendTile:
+    def attend(self, attention: Attention, element_size: int, span: int) -> AttendTile:
         size = padded_head_size(attention)
-        return AttendTile(min(256, 2**15 // (size * element_size)), max(16, size // 4), warps=8)
+        positions = min(span, 256, 2**15 // (size * element_size))
+        whole = positions * size * element_size <= 2**13
+        return AttendTile(positions, size if whole else max(16, size // 4), warps=4 if whole else 8)
 
     def attend_prompt(self, attention: Attention, element_size: int) -> AttendPromptTile:
         return AttendPromptTile(16, warps=8 if padded_head_size(attention) * element_size > 256 else 4)
 
 
 class InterpreterTiles(GpuTiles):
-    embed_rows = 64
+    rows = 64
 
     def matvec(self, linear: Linear) -> MatvecTile:
         chunk = _power_of_two(linear.weight.shape[1])
         return MatvecTile(min(_power_of_two(linear.outputs), _MAX_INTERPRETED_TILE // chunk), 1, chunk, warps=1)
 
-    def matmul(self, linear: Linear, positions: int) -> MatmulTile:
+    def matmul(self, linear: Linear, rows: int) -> MatmulTile:
         outputs, depth = (min(1024, max(16, _power_of_two(size))) for size in (linear.outputs, linear.weight.shape[1]))
-        return MatmulTile(64, outputs, depth, warps=1, stages=1)
+        return MatmulTile(64, outputs, depth, splits=1, warps=1, stages=1)
 
-    def attend(self, attention: Attention, element_size: int) -> AttendTile:
-        return AttendTile(256, padded_head_size(attention), warps=1)
+    def attend(self, attention: Attention, element_size: int, span: int) -> AttendTile:
+        return AttendTile(min(span, 256), padded_head_size(attention), warps=1)
 
     def attend_prompt(self, attention: Attention, element_size: int) -> AttendPromptTile:
         return AttendPromptTile(64, warps=1)

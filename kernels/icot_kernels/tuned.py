@@ -1,61 +1,53 @@
-"""The tiles that benchmarks/tune.py found fastest, by card and shape. Any other shape follows the default rules."""
+"""Tiles that were found fastest on a card, by shape. Any other shape follows the default rules."""
 
 import json
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, TypeVar
 
 from icot_kernels.attend import AttendTile
+from icot_kernels.matmul import MatmulTile
 from icot_kernels.matvec import MatvecTile
 from icot_kernels.operands import Attention, Linear
 from icot_kernels.tiles import GpuTiles
 
-TABLE = Path(__file__).with_name("tuned.json")
-VERSION = 1
+SHIPPED = Path(__file__).with_name("tuned.json")
 
-Tile = MatvecTile | AttendTile
+Tile = MatvecTile | MatmulTile | AttendTile
 Entries = dict[str, dict[str, Any]]  # a tile's fields, by its shape's key
+SomeTile = TypeVar("SomeTile", MatvecTile, MatmulTile, AttendTile)
 
 
-class Table(NamedTuple):
-    cards: dict[str, Entries]  # by `_heading`
-
-    def entries(self, card: str, pdl: bool) -> Entries:
-        return self.cards.get(_heading(card, pdl), {})
-
-    def updated(self, card: str, pdl: bool, entries: Entries) -> "Table":
-        return Table(self.cards | {_heading(card, pdl): self.entries(card, pdl) | entries})
-
-    def write(self, path: Path) -> None:
-        path.write_text(json.dumps({"format_version": VERSION, "cards": self.cards}, indent=1, sort_keys=True) + "\n")
-
-
-def read_table(path: Path = TABLE) -> Table:
-    content = json.loads(path.read_text())
-    if content["format_version"] != VERSION:
-        raise ValueError(f"{path} has format version {content['format_version']}, not {VERSION}")
-    return Table(content["cards"])
-
-
-def _heading(card: str, pdl: bool) -> str:
+def heading(card: str, pdl: bool) -> str:
     return f"{card}, PDL {'on' if pdl else 'off'}"
+
+
+def shipped_entries(card: str, pdl: bool) -> Entries:
+    return dict(json.loads(SHIPPED.read_text()).get(heading(card, pdl), {}))
 
 
 class TunedTiles(GpuTiles):
     def __init__(self, entries: Entries) -> None:
         self._entries = entries
-        self.used: dict[str, Tile] = {}  # every decode tile that was asked for, tuned or not
+        self.used: dict[str, Tile] = {}  # every tile that was asked for and can be tuned
 
     def matvec(self, linear: Linear) -> MatvecTile:
-        outputs, inputs = linear.weight.shape
-        norm = "" if linear.norm is None else " rmsnorm" if linear.norm.bias is None else " layernorm"
-        key = f"matvec {inputs}>{outputs} {8 * linear.weight.element_size()}-bit{norm}{' gated' * linear.gated}"
-        self.used[key] = tile = super().matvec(linear)._replace(**self._entries.get(key, {}))
+        return self._tuned(f"matvec {_shape(linear)}", super().matvec(linear))
+
+    def matmul(self, linear: Linear, rows: int) -> MatmulTile:
+        bucket = next((f"up to {most}" for most in (16, 32, 64) if rows <= most), "over 64")
+        return self._tuned(f"matmul {_shape(linear)}, {bucket} rows", super().matmul(linear, min(rows, 128)))
+
+    def attend(self, attention: Attention, element_size: int, span: int) -> AttendTile:
+        heads = f"{attention.heads}/{attention.kv_heads}x{attention.head_size}"
+        key = f"attend {heads} {8 * element_size}-bit, {f'up to {span}' if span <= 256 else 'over 256'} positions"
+        return self._tuned(key, super().attend(attention, element_size, span))
+
+    def _tuned(self, key: str, default: SomeTile) -> SomeTile:
+        self.used[key] = tile = default._replace(**self._entries.get(key, {}))
         return tile
 
-    def attend(self, attention: Attention, element_size: int) -> AttendTile:
-        key = f"attend {attention.heads}/{attention.kv_heads}x{attention.head_size} {8 * element_size}-bit"
-        self.used[key] = tile = super().attend(attention, element_size)._replace(**self._entries.get(key, {}))
-        return tile
 
-    def describe(self) -> dict[str, str]:
-        return {key: f"{'tuned' if key in self._entries else 'default'} {tile}" for key, tile in self.used.items()}
+def _shape(linear: Linear) -> str:
+    outputs, inputs = linear.weight.shape
+    norm = "" if linear.norm is None else " rmsnorm" if linear.norm.bias is None else " layernorm"
+    return f"{inputs}>{outputs} {8 * linear.weight.element_size()}-bit{norm}{' gated' * linear.gated}"
