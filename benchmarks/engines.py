@@ -32,14 +32,14 @@ from icot_perf.analysis.schedule import round_order
 from icot_perf.engines import ENGINES
 from icot_perf.engines.runner import Runner
 from icot_perf.errors import ParityError
-from icot_perf.measuring.bandwidth import read_bandwidth
+from icot_perf.machine.bandwidth import read_bandwidth
+from icot_perf.machine.environment import describe_environment
 from icot_perf.measuring.clock import Call, time_calls
-from icot_perf.measuring.entrants import Entrant
-from icot_perf.measuring.environment import describe_environment
 from icot_perf.measuring.parity import Output, check_parity
 from icot_perf.models.architectures import ARCHITECTURES
 from icot_perf.models.network import Network
 from icot_perf.models.weights import Copier
+from icot_perf.planning.rows import PreparedRow
 
 CONTENDERS = ("generate", "generate-static", "ctranslate2", "hf", "compiled", "triton", "triton-pdl")
 _COLUMNS = {
@@ -53,13 +53,13 @@ _COLUMNS = {
     "peak_memory_mb": ("Peak MB", ",.0f"),
     "tokens": ("Tokens", ""),
 }
-_worker: list[tuple[Entrant, Runner]] = []  # in a contender's process: one pair for each workload
+_worker: list[tuple[PreparedRow, Runner]] = []  # in a contender's process: one pair for each workload
 
 
-def _entrants(options: argparse.Namespace) -> list[Entrant]:
+def _entrants(options: argparse.Namespace) -> list[PreparedRow]:
     lengths = [WORKLOADS.get(name) or tuple(map(int, name.split(":"))) for name in options.workload]
     groups = ready_workloads(options.model, options.dtype, lengths, options.examples)  # type: ignore[arg-type]
-    return [group.entrants[0] for group in groups]
+    return [group.rows[0] for group in groups]
 
 
 def _engine(name: str, device: torch.device) -> Any:
@@ -87,9 +87,9 @@ def _start(name: str, options: argparse.Namespace, scratch: Path) -> None:
     else:
         engine = _engine(name, device)
         weights = engine.load(network, dtype)
-        runners = [engine.runner([weights], {}, entrant.job()) for entrant in entrants]
+        runners = [engine.runner([weights], {}, entrant.workload()) for entrant in entrants]
     _worker[:] = zip(entrants, runners, strict=True)
-    for entrant, runner in sorted(_worker, key=lambda pair: -pair[0].job().positions):
+    for entrant, runner in sorted(_worker, key=lambda pair: -pair[0].workload().positions):
         request = entrant.requests[0]
         # A static cache takes its size from the request, and its graphs are recorded on the third call.
         tokens = request.max_new_tokens if name == "generate-static" else min(4, request.max_new_tokens)
@@ -139,7 +139,9 @@ def _measure(names: list[str], options: argparse.Namespace, network: Network) ->
         return measured
 
 
-def _token_verdict(entrant: Entrant, calls: dict[str, list[list[Call]]], name: str, options: argparse.Namespace) -> str:
+def _token_verdict(
+    entrant: PreparedRow, calls: dict[str, list[list[Call]]], name: str, options: argparse.Namespace
+) -> str:
     """Against the first contender's. Where they differ, the parity gate judges both."""
     first = next(iter(calls))
     outputs = {

@@ -20,7 +20,7 @@ import torch
 from benchmarks.workloads import ready_workloads
 from icot_perf.engines.graphs import Capturer
 from icot_perf.engines.triton import TritonEngine
-from icot_perf.measuring.bandwidth import read_bandwidth
+from icot_perf.machine.bandwidth import read_bandwidth
 from icot_perf.measuring.parity import check_parity, record_output
 from icot_perf.profile import profile
 from icot_perf.store import read_manifest
@@ -74,8 +74,8 @@ def parity(setting: Setting) -> Figures:
     """Logits against transformers' at a real shape, in every dtype, with PDL off, past the first attention tile."""
     for dtype in ("float32", "bfloat16", "float16"):
         for group in ready_workloads(setting.model(), dtype, setting.pick([(11, 13), (184, 120)], [(3, 2)]), 1):
-            entrant, engine, kind = group.entrants[0], TritonEngine(setting.device), getattr(torch, dtype)
-            runner = engine.runner([engine.load(entrant.checkpoint.network, kind)], {}, entrant.job())
+            entrant, engine, kind = group.rows[0], TritonEngine(setting.device), getattr(torch, dtype)
+            runner = engine.runner([engine.load(entrant.checkpoint.network, kind)], {}, entrant.workload())
             output = record_output(runner, 0, entrant.requests[0])
             yield f"{dtype} {group.group.task}", check_parity(entrant, [output], kind, setting.device, "triton")
 
@@ -97,16 +97,16 @@ def methods(setting: Setting) -> Figures:
         ).rows
         if row.failure:
             raise SystemExit(f"{method}: {row.failure}")
-        yield method, read_manifest(setting.folder / method).turns[0].contenders[0].parity_before
+        yield method, read_manifest(setting.folder / method).turns[0].rows[0].parity_before
 
 
 def pdl(setting: Setting) -> Figures:
     """With PDL on, every logit of hundreds of calls equals, bit for bit, what it is with PDL off."""
     (group,) = ready_workloads(setting.model(), "bfloat16", [setting.pick((21, 23), (3, 2))], setting.pick(20, 1))
-    entrant = group.entrants[0]
+    entrant = group.rows[0]
     weights = TritonEngine(setting.device).load(entrant.checkpoint.network, torch.bfloat16)
     off, on = (
-        TritonEngine(setting.device, mode).runner([weights], {}, entrant.job())
+        TritonEngine(setting.device, mode).runner([weights], {}, entrant.workload())
         for mode in (False, setting.pdl_modes[-1])
     )
     repeats = setting.pick(20, 1)
@@ -167,7 +167,7 @@ def end_to_end(setting: Setting, shape: str) -> Figures:
         (row,) = profile(model=setting.model(shape), task=task, limit=limit, out=out, **options).rows
         if row.failure:
             raise SystemExit(row.failure)
-        phases = read_manifest(out).turns[0].contenders[0].phases
+        phases = read_manifest(out).turns[0].rows[0].phases
         step_us = phases and phases.decode_step_ns and phases.decode_step_ns / 1e3
         yield out.name, {"examples_per_s": row.examples_per_s, "us_per_token": step_us, "target_us": TARGETS[shape]}
 

@@ -27,7 +27,7 @@ from torch import Tensor
 
 from benchmarks.workloads import peak_host_bytes
 from icot_perf.engines import ENGINES, REFERENCE
-from icot_perf.engines.runner import Engine, Job, Request, Runner
+from icot_perf.engines.runner import Engine, Request, Runner, Workload
 from icot_perf.measuring.clock import time_calls
 from icot_perf.models.network import Network
 from icot_perf.profile import profile
@@ -52,7 +52,7 @@ class _InstantEngine(Engine):
     def load(self, network: Network, dtype: torch.dtype) -> None:
         pass
 
-    def runner(self, loaded: Sequence[Any], extras: Mapping[str, Tensor], job: Job) -> Runner:
+    def runner(self, loaded: Sequence[Any], extras: Mapping[str, Tensor], workload: Workload) -> Runner:
         return _InstantRunner()
 
 

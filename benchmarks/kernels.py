@@ -25,7 +25,7 @@ from benchmarks.workloads import model_parser
 from icot_kernels.launch import Launch
 from icot_kernels.protocol import LIMITS_SIZE
 from icot_perf.engines.graphs import Capturer
-from icot_perf.engines.runner import Job
+from icot_perf.engines.runner import Workload
 from icot_perf.engines.triton import TritonEngine
 from icot_perf.engines.triton_decoder import TritonDecoder
 from icot_perf.methods.method import Prompt
@@ -49,8 +49,8 @@ def block_launches(network: Network, dtype: torch.dtype, device: torch.device, l
         launch.run()
 
     weights = engine.load(Network(network.name, config, network.tensors), dtype)
-    job = Job(lambda model, prompt: None, None, frozenset({length}), 0, 2, length + 2)
-    decoder = TritonDecoder(weights, job, engine.tiles(), False, run)
+    workload = Workload(lambda model, prompt: None, None, frozenset({length}), 0, 2, length + 2)
+    decoder = TritonDecoder(weights, workload, engine.tiles(), False, run)
     ids = torch.randint(network.vocabulary, (decoder.padded(length),), dtype=torch.int32, device=device)
     limits, outbox = torch.full_like(ids[:LIMITS_SIZE], 2), torch.zeros_like(ids[:2])
     decoder.prefill(Prompt(ids, torch.full_like(ids[:1], length)))

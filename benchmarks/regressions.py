@@ -29,12 +29,12 @@ import torch
 from icot_perf.analysis.diagnosis.results import Comparison
 from icot_perf.compare import compare
 from icot_perf.engines.hf import HfDecoder, HfRunner
-from icot_perf.measuring.devices import open_bench
-from icot_perf.measuring.environment import describe_environment
-from icot_perf.measuring.nvml import CardReader, open_card
-from icot_perf.measuring.run import measure_on
+from icot_perf.machine.device import open_device
+from icot_perf.machine.environment import describe_environment
+from icot_perf.machine.nvml import CardReader, open_card
 from icot_perf.measuring.trace import trace_on
 from icot_perf.models.shapes import SHAPES
+from icot_perf.profile.run import measure_on
 from icot_perf.studies.options import Options, resolve_study
 
 FALSE_ALARMS_ALLOWED = 0.05
@@ -100,7 +100,7 @@ def slow_tanh() -> Iterator[None]:
 @contextmanager
 def card(*, throttled: bool) -> Iterator[CardReader]:
     """The real NVML binding on the tests' stand-in. No card slows this CPU, so the passes are stretched with it."""
-    stand_in = importlib.import_module("tests.measuring.nvml_stand_in")
+    stand_in = importlib.import_module("tests.machine.nvml_stand_in")
     with (
         tempfile.TemporaryDirectory() as folder,
         stand_in.stand_in(folder) as nvml,
@@ -141,7 +141,7 @@ def one_run(setup: Setup, folder: Path, log: Path) -> None:
     with log.open("a") as file:
         os.dup2(file.fileno(), sys.stderr.fileno())
     study = resolve_study(None, COMMON | setup.options).study
-    with patch.dict(SHAPES, wide=WIDE_SHAPE), setup.patched() as reader, open_bench(study.settings) as bench:
+    with patch.dict(SHAPES, wide=WIDE_SHAPE), setup.patched() as reader, open_device(study.settings) as bench:
         measure_on(bench._replace(card=reader), study, folder)
         if study.settings.trace:
             trace_on(bench._replace(card=reader), folder)

@@ -32,15 +32,15 @@ from icot_perf.engines.triton import TritonEngine
 from icot_perf.engines.triton_decoder import TritonDecoder
 from icot_perf.errors import RunError
 from icot_perf.measuring.clock import time_calls
-from icot_perf.measuring.entrants import Entrant
 from icot_perf.measuring.parity import check_parity, record_output
 from icot_perf.models.weights import Weights
+from icot_perf.planning.rows import PreparedRow
 
 _CALLS = 7
 
 
 class CardTrials:
-    def __init__(self, entrant: Entrant, dtype: torch.dtype, device: torch.device, pdl: bool) -> None:
+    def __init__(self, entrant: PreparedRow, dtype: torch.dtype, device: torch.device, pdl: bool) -> None:
         self._entrant, self._dtype, self._device, self._pdl = entrant, dtype, device, pdl
         self._network = entrant.checkpoint.network
         self._codes: dict[object, MachineCode] = {}
@@ -89,9 +89,9 @@ class CardTrials:
         return TritonEngine(self._device).load(self._network, self._dtype)
 
     def _runner(self, entries: Entries) -> GraphRunner:
-        job = self._entrant.job()
-        decoder = TritonDecoder(self._weights, job, TunedTiles(entries), self._pdl)
-        return GraphRunner([decoder], {}, job, Capturer(self._device))
+        workload = self._entrant.workload()
+        decoder = TritonDecoder(self._weights, workload, TunedTiles(entries), self._pdl)
+        return GraphRunner([decoder], {}, workload, Capturer(self._device))
 
 
 def _for_seconds(seconds: float) -> Callable[[], bool]:
@@ -108,7 +108,7 @@ def main() -> None:
     device, dtype = torch.device(options.device), getattr(torch, options.dtype)
     if device.type != "cuda" and not options.prune_only:
         parser.error("tuning needs a CUDA device; without one, use --prune-only")
-    entrant = ready_workloads(options.model, options.dtype, [(21, 23)], 1)[0].entrants[0]
+    entrant = ready_workloads(options.model, options.dtype, [(21, 23)], 1)[0].rows[0]
     if options.prune_only:
         trials, in_time = CardTrials(entrant, dtype, device, pdl=True), _for_seconds(options.budget)
         for key, tile in trials.tiles({}).items():

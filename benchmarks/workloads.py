@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from icot_perf.measuring.entrants import ReadyGroup, prepare
+from icot_perf.planning.rows import PreparedGroup, prepare
 from icot_perf.records.study import Group, Row, Settings, Study
 
 # Prompt and generated tokens under GPT-2's tokenizer.
@@ -29,7 +29,7 @@ def model_parser(description: str | None) -> argparse.ArgumentParser:
     return parser
 
 
-def ready_workloads(model: str, dtype: Any, lengths: list[tuple[int, int]], examples: int) -> list[ReadyGroup]:
+def ready_workloads(model: str, dtype: Any, lengths: list[tuple[int, int]], examples: int) -> list[PreparedGroup]:
     """One group of one row for each pair of lengths. The prompts are seeded, so every process gets the same."""
     sources = [f"synthetic:{prompt}:{generated}" for prompt, generated in lengths]
     groups = tuple(Group("", source, source, (Row("model", model),), dtype=dtype) for source in sources)

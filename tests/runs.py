@@ -16,7 +16,7 @@ from icot_perf import store
 from icot_perf.analysis.schedule import round_examples, round_order
 from icot_perf.records import FORMAT_VERSION
 from icot_perf.records.conditions import Card, CardState, Environment, HostState, Snapshot
-from icot_perf.records.runs import Contender, Manifest, Reading, Run, Sample, Turn
+from icot_perf.records.runs import Manifest, Reading, RowRecord, Run, Sample, Turn
 from icot_perf.records.study import Group, Row, Settings, Study
 
 EOS = 50256
@@ -35,7 +35,7 @@ _SAMPLE = {
     "answer": ...,  # follows from `correct` and `gold`
     "text": ...,  # follows from `answer`
 }
-_CONTENDER = Contender(
+_RECORD = RowRecord(
     label="",
     engine="hf",
     method="icot-si",
@@ -56,7 +56,7 @@ _CONTENDER = Contender(
 
 
 class RowScript(NamedTuple):
-    contender: Contender
+    record: RowRecord
     sample: dict
     before: object
     after: object
@@ -69,7 +69,7 @@ class TurnScript(NamedTuple):
 
 
 def row(label, *, before=None, after=None, **fields):
-    """One contender. `fields` are those of `Contender`, or keys of `_SAMPLE`: a value, or a function of the example.
+    """One row. `fields` are those of `RowRecord`, or keys of `_SAMPLE`: a value, or a function of the example.
 
     `before` and `after` change the card's readings: a dict of `CardState` fields, or a function of (round, attempt)
     that gives one or None.
@@ -79,7 +79,7 @@ def row(label, *, before=None, after=None, **fields):
         sample |= {"correct": None, "answer": None, "stop_reason": "assumed"}
     sample |= {key: fields.pop(key) for key in _SAMPLE if key in fields}
     fields.setdefault("method", "no-cot" if label == "baseline" else "icot-si")
-    return RowScript(replace(_CONTENDER, label=label, **fields), sample, before, after)
+    return RowScript(replace(_RECORD, label=label, **fields), sample, before, after)
 
 
 def turn(*rows, examples=20, rounds=5, attempts=None, **fields):
@@ -91,15 +91,13 @@ def turn(*rows, examples=20, rounds=5, attempts=None, **fields):
     fields.setdefault("rounds_done", rounds)
     defaults = {
         "group": "",
-        "baseline": "baseline" if any(script.contender.label == "baseline" for script in rows) else None,
+        "baseline": "baseline" if any(script.record.label == "baseline" for script in rows) else None,
         "generated": False,
         "data_sha256": hashlib.sha256(fields["task"].encode()).hexdigest(),
         "finished": fields["rounds_done"] == rounds,
     }
-    contenders = tuple(script.contender for script in rows)
-    return TurnScript(
-        Turn(examples=examples, rounds=rounds, contenders=contenders, **defaults | fields), rows, attempts or {}
-    )
+    records = tuple(script.record for script in rows)
+    return TurnScript(Turn(examples=examples, rounds=rounds, rows=records, **defaults | fields), rows, attempts or {})
 
 
 def make_run(*turns, gpu=False, folder="runs/test", environment=None, **settings):
@@ -111,7 +109,7 @@ def make_run(*turns, gpu=False, folder="runs/test", environment=None, **settings
         shares = round_examples(script.turn.examples, script.turn.rounds)
         for round_index, share in enumerate(shares[: script.turn.rounds_done]):
             order = [script.rows[place] for place in round_order(len(script.rows), round_index)]
-            order = [one for one in order if one.contender.failure is None]
+            order = [one for one in order if one.record.failure is None]
             place = {"group": script.turn.group, "task": script.turn.task, "turn": index, "round": round_index}
             samples += [_sample(one, example, place) for one in order for example in share]
             for attempt in range(script.attempts.get(round_index, 1)):
@@ -144,7 +142,7 @@ def _sample(script, example, place):
     if fields["text"] is ...:
         fields["text"] = " 1 2" if fields["answer"] is None else f" #### {fields['answer']} "
     fields["latency_ns"] = round(fields.pop("latency_ms") * 1e6)
-    return Sample(label=script.contender.label, engine=script.contender.engine, example=example, **place, **fields)
+    return Sample(label=script.record.label, engine=script.record.engine, example=example, **place, **fields)
 
 
 def _reading(script, attempt, place, seconds, gpu):
@@ -154,7 +152,7 @@ def _reading(script, attempt, place, seconds, gpu):
         changes = changes(place["round"], attempt) if callable(changes) else changes
         return Snapshot(next(seconds), host, replace(STEADY, **changes or {}) if gpu else None)
 
-    names = {"label": script.contender.label, "engine": script.contender.engine}
+    names = {"label": script.record.label, "engine": script.record.engine}
     return Reading(attempt=attempt, before=snapshot(script.before), after=snapshot(script.after), **names, **place)
 
 
@@ -162,9 +160,9 @@ def _study(turns, settings):
     groups = {}
     for one in turns:
         group = groups.get((one.group, one.task), Group(one.group, one.task, f"{one.task}.txt", (), one.baseline))
-        rows = [Row(c.label, f"models/{c.label}", c.method, timing_only=c.timing_only) for c in one.contenders]
+        rows = [Row(c.label, f"models/{c.label}", c.method, timing_only=c.timing_only) for c in one.rows]
         groups[one.group, one.task] = replace(group, rows=tuple(dict.fromkeys([*group.rows, *rows])))
-    engines = tuple(dict.fromkeys(contender.engine for one in turns for contender in one.contenders))
+    engines = tuple(dict.fromkeys(record.engine for one in turns for record in one.rows))
     return Study(Settings(**{"engines": engines, "rounds": turns[0].rounds} | settings), tuple(groups.values()))
 
 

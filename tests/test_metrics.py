@@ -21,7 +21,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def no_warm_up(monkeypatch):
-    monkeypatch.setattr("icot_perf.measuring.contestant.WARM_UP_SECONDS", 0)
+    monkeypatch.setattr("icot_perf.measuring.loaded_row.WARM_UP_SECONDS", 0)
 
 
 def texts(run, label):

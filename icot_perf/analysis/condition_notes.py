@@ -15,15 +15,15 @@ _CHECKS = {"sm_clock_mhz": "SM clocks", "clock_event_reasons": "slowdowns", "oth
 
 
 def condition_notes(row: Measurement, manifest: Manifest) -> Iterator[Note]:
-    if not row.samples or row.contender.interpreted:
+    if not row.samples or row.record.interpreted:
         return
     counted = [attempt for attempt in row.attempts if attempt.last and not attempt.faults]
     yield from _invalid_rounds(row)
     yield from _warnings(counted, manifest.study.settings.clock_tolerance)
     if manifest.environment.card is not None or manifest.environment.device.startswith("cuda"):
         yield from _unchecked(counted)
-        if row.contender.joules_unavailable:
-            yield Note("no-energy", f"Energy was not measured: {row.contender.joules_unavailable.rstrip('.')}.")
+        if row.record.joules_unavailable:
+            yield Note("no-energy", f"Energy was not measured: {row.record.joules_unavailable.rstrip('.')}.")
 
 
 def _invalid_rounds(row: Measurement) -> Iterator[Note]:

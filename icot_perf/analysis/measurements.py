@@ -1,4 +1,4 @@
-"""A run's samples and readings, sorted by the contender and the turn that they belong to."""
+"""A run's samples and readings, sorted by the row and the turn that they belong to."""
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass
@@ -6,24 +6,24 @@ from functools import cached_property
 
 from icot_perf.analysis.estimates import FEWEST_ROUNDS
 from icot_perf.analysis.validity import Attempt, attempts
-from icot_perf.records.runs import Contender, Run, Sample, Turn
+from icot_perf.records.runs import RowRecord, Run, Sample, Turn
 
 __all__ = ["Measurement", "measurements"]
 
 
 @dataclass(frozen=True)
 class Measurement:
-    """One contender in one turn."""
+    """One row on one engine in one turn."""
 
     turn_index: int
     turn: Turn
-    contender: Contender
-    samples: dict[int, Sample]  # by example; empty if the contender failed
+    record: RowRecord
+    samples: dict[int, Sample]  # by example; empty if the row failed
     attempts: list[Attempt]  # of the whole turn, at the rounds that `samples` are from
 
     @property
     def is_baseline(self) -> bool:
-        return self.contender.label == self.turn.baseline
+        return self.record.label == self.turn.baseline
 
     @cached_property
     def rounds(self) -> int:
@@ -49,15 +49,15 @@ class Measurement:
     @property
     def timed(self) -> bool:
         """Whether a speed can be stated."""
-        return bool(self.samples) and not self.contender.interpreted and len(self.valid_round_ns) >= self.rounds_needed
+        return bool(self.samples) and not self.record.interpreted and len(self.valid_round_ns) >= self.rounds_needed
 
     @property
     def scored(self) -> bool:
-        return bool(self.samples) and not self.contender.timing_only
+        return bool(self.samples) and not self.record.timing_only
 
 
 def measurements(run: Run) -> list[Measurement]:
-    """One for each contender of each turn, in the manifest's order."""
+    """One for each row of each turn, in the manifest's order."""
     samples: dict[tuple[int, str, str], dict[int, Sample]] = defaultdict(dict)
     for sample in run.samples:
         samples[sample.turn, sample.label, sample.engine][sample.example] = sample
@@ -66,9 +66,9 @@ def measurements(run: Run) -> list[Measurement]:
         turn_attempts[attempt.turn].append(attempt)
     found = []
     for index, turn in enumerate(run.manifest.turns):
-        for contender in turn.contenders:
-            own = samples[index, contender.label, contender.engine] if contender.failure is None else {}
+        for record in turn.rows:
+            own = samples[index, record.label, record.engine] if record.failure is None else {}
             rounds = {sample.round for sample in own.values()}
             met = [attempt for attempt in turn_attempts[index] if attempt.round in rounds]
-            found.append(Measurement(index, turn, contender, own, met))
+            found.append(Measurement(index, turn, record, own, met))
     return found

@@ -13,27 +13,27 @@ __all__ = ["baseline_notes", "row_notes", "why_no_ratio"]
 
 def row_notes(row: Measurement, turns: int) -> Iterator[Note]:
     """`turns` is how many the row's group took."""
-    contender, turn = row.contender, row.turn
-    if contender.failure is not None:
-        yield Note("failed", f"This row failed and has no figures. {contender.failure}")
+    record, turn = row.record, row.turn
+    if record.failure is not None:
+        yield Note("failed", f"This row failed and has no figures. {record.failure}")
         return
     if not turn.finished:
-        unproven = contender.engine != "hf" and contender.parity_after is None
+        unproven = record.engine != "hf" and record.parity_after is None
         parity = ", and the closing parity check has not run" if unproven else ""
         yield Note("unfinished", f"Unfinished: {turn.rounds_done} of {turn.rounds} rounds are done{parity}.")
-    if contender.timing_only:
+    if record.timing_only:
         yield Note("timing-only", f"Timing only: lengths are assumed {_assumed_lengths(row)}. There is no accuracy.")
     if turn.generated:
         yield Note("generated", "The examples are generated, and are not a published test set.")
-    if contender.rule == "numeric" and not contender.timing_only:
+    if record.rule == "numeric" and not record.timing_only:
         yield Note("numeric", "Accuracy is by the numeric rule: the output's last number, compared by value.")
-    if contender.interpreted:
+    if record.interpreted:
         yield Note("interpreted", "The kernels ran in Triton's interpreter, so no speed, latency or energy is stated.")
     if turns > 1:
         beside = " Each ratio divides by the baseline's speed in the row's own turn." if turn.baseline else ""
         yield Note("turns", f"The rows did not fit in memory together, and were measured in {turns} turns.{beside}")
     yield from stop_notes(row)
-    yield from (Note("notice", notice) for notice in contender.notices)
+    yield from (Note("notice", notice) for notice in record.notices)
 
 
 def why_no_ratio(row: Measurement, baseline: Measurement | None) -> str | None:
@@ -41,11 +41,11 @@ def why_no_ratio(row: Measurement, baseline: Measurement | None) -> str | None:
     if row.turn.baseline is None:
         return "no baseline was given"
     if baseline is None:
-        return f"the baseline did not run on {row.contender.engine}"
-    if baseline.contender.failure is not None:
+        return f"the baseline did not run on {row.record.engine}"
+    if baseline.record.failure is not None:
         return "the baseline failed"
-    if baseline.contender.dtype != row.contender.dtype:
-        return f"this row ran in {row.contender.dtype} and the baseline in {baseline.contender.dtype}; set --dtype"
+    if baseline.record.dtype != row.record.dtype:
+        return f"this row ran in {row.record.dtype} and the baseline in {baseline.record.dtype}; set --dtype"
     if not baseline.timed or baseline.samples.keys() != row.samples.keys():
         return "the baseline has no speed on the same examples"
     return None
@@ -53,9 +53,9 @@ def why_no_ratio(row: Measurement, baseline: Measurement | None) -> str | None:
 
 def baseline_notes(row: Measurement, baseline: Measurement | None) -> Iterator[Note]:
     """Why a ratio or its interval is missing, and the baseline's own warnings, which every ratio inherits."""
-    if row.is_baseline or row.contender.failure is not None:
+    if row.is_baseline or row.record.failure is not None:
         return
-    if baseline is not None and baseline.contender.timing_only:
+    if baseline is not None and baseline.record.timing_only:
         yield Note("timing-only", f"The baseline is timing-only: its lengths are assumed {_assumed_lengths(baseline)}.")
     if not row.timed:
         return
@@ -64,7 +64,7 @@ def baseline_notes(row: Measurement, baseline: Measurement | None) -> Iterator[N
     elif baseline is not None:
         for note in stop_notes(baseline):
             yield Note(note.kind, f"In the baseline, which Speed is divided by, {note.text}")
-        if (own := row.contender.shape) != (other := baseline.contender.shape):
+        if (own := row.record.shape) != (other := baseline.record.shape):
             yield Note(
                 "other-shape", f"Speed compares models of different shapes: this is {own}, the baseline {other}."
             )
@@ -73,7 +73,7 @@ def baseline_notes(row: Measurement, baseline: Measurement | None) -> Iterator[N
 
 
 def _assumed_lengths(row: Measurement) -> str:
-    if not row.contender.synthetic_ids:
+    if not row.record.synthetic_ids:
         return "from the gold outputs"
     if not row.samples:
         return "(synthetic ids)"

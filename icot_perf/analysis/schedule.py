@@ -1,4 +1,4 @@
-"""Which examples a round takes, and in which order the contenders take them."""
+"""Which examples a round takes, and in which order the rows take them."""
 
 from itertools import pairwise
 
@@ -13,7 +13,7 @@ def round_examples(examples: int, rounds: int) -> list[range]:
     return [range(start, stop) for start, stop in pairwise(examples * i // rounds for i in range(rounds + 1))]
 
 
-def round_order(contenders: int, round_index: int) -> list[int]:
+def round_order(rows: int, round_index: int) -> list[int]:
     """Each odd round mirrors the one before it, which cancels a steady drift. Each such pair starts one place on."""
-    order = [(place + round_index // 2) % contenders for place in range(contenders)]
+    order = [(place + round_index // 2) % rows for place in range(rows)]
     return order[::-1] if round_index % 2 else order

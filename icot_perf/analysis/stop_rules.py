@@ -26,25 +26,25 @@ def stop_notes(row: Measurement) -> list[Note]:
         if 2 * len(affected) > len(samples):
             return [Note("stop-rule", explain(row, affected))]
     if capped := sum(map(is_capped, samples)):
-        limit = f"{_setting(row, 'max_new_tokens')}, which is {row.contender.max_new_tokens}, or at the context's end"
+        limit = f"{_setting(row, 'max_new_tokens')}, which is {row.record.max_new_tokens}, or at the context's end"
         return [Note("capped", f"{capped} of {len(samples)} outputs were cut off at {limit}.")]
     return []
 
 
 def _late_stop(row: Measurement, late: Sequence[Sample]) -> str:
-    contender = row.contender
-    if contender.timing_only:
-        cause = f"{_setting(row, 'max_new_tokens')} is {contender.max_new_tokens}: raise it, or leave it out"
+    record = row.record
+    if record.timing_only:
+        cause = f"{_setting(row, 'max_new_tokens')} is {record.max_new_tokens}: raise it, or leave it out"
         return _warning(row, late, "were cut short of the gold's length", cause)
     if _most(late, lambda sample: sample.past_answer):
         symptom = "went on after the answer"
     elif _most(late, lambda sample: sample.stop_reason == "context"):
         symptom = "ran to the end of the model's context"
     else:
-        symptom = f"ran to the cap of {contender.max_new_tokens} tokens"
-    if _most(late, lambda sample: _passed_closing_eos(sample, contender.eos_id)):
-        remedy = "1" if contender.eos_count == 2 else "a lower one"
-        cause = f"{_setting(row, 'eos_count')} is {contender.eos_count}, and the model ends sooner: try {remedy}"
+        symptom = f"ran to the cap of {record.max_new_tokens} tokens"
+    if _most(late, lambda sample: _passed_closing_eos(sample, record.eos_id)):
+        remedy = "1" if record.eos_count == 2 else "a lower one"
+        cause = f"{_setting(row, 'eos_count')} is {record.eos_count}, and the model ends sooner: try {remedy}"
     elif _most(late, lambda sample: sample.past_answer or sample.stop_reason == "context"):
         cause = _wrong_prompt(row)
     else:
@@ -53,24 +53,24 @@ def _late_stop(row: Measurement, late: Sequence[Sample]) -> str:
 
 
 def _early_stop(row: Measurement, early: Sequence[Sample]) -> str:
-    contender = row.contender
+    record = row.record
     one_more = (
-        f"{_setting(row, 'eos_count')} is {contender.eos_count}, and the answer follows that EOS: "
-        f"try {contender.eos_count + 1}"
+        f"{_setting(row, 'eos_count')} is {record.eos_count}, and the answer follows that EOS: "
+        f"try {record.eos_count + 1}"
     )
     if _most(early, lambda sample: not sample.text.strip()):
         cause = one_more
-    elif _most(early, lambda sample: contender.marker not in sample.text):
+    elif _most(early, lambda sample: record.marker not in sample.text):
         # With one EOS, what was generated may be a chain whose answer was still to come.
-        other = one_more if contender.eos_count == 1 else _wrong_prompt(row)
-        cause = f"{_setting(row, 'marker')} is {contender.marker!r}, which the model does not write, or {other}"
+        other = one_more if record.eos_count == 1 else _wrong_prompt(row)
+        cause = f"{_setting(row, 'marker')} is {record.marker!r}, which the model does not write, or {other}"
     else:
         cause = _wrong_prompt(row)
     return _warning(row, early, "stopped before any answer", cause)
 
 
 def _long_baseline(row: Measurement, long: Sequence[Sample]) -> str:
-    symptom = f"are over twice as long as the gold outputs, which have {row.contender.gold_tokens:.0f} tokens"
+    symptom = f"are over twice as long as the gold outputs, which have {row.record.gold_tokens:.0f} tokens"
     return _warning(row, long, symptom, "the checkpoint (--baseline) writes out its steps, and is no No-CoT model")
 
 
@@ -108,12 +108,12 @@ def _ran_on(row: Measurement, sample: Sample) -> bool:
 
 def _gave_no_answer(row: Measurement, sample: Sample) -> bool:
     """Without the marker, the numeric rule reads some number of a chain as the answer."""
-    unmarked = not sample.correct and row.contender.marker not in sample.text
+    unmarked = not sample.correct and row.record.marker not in sample.text
     return sample.stop_reason == "eos" and (not sample.answer or unmarked)
 
 
 def _too_long(row: Measurement, sample: Sample) -> bool:
-    gold = row.contender.gold_tokens
+    gold = row.record.gold_tokens
     return row.is_baseline and gold is not None and len(sample.token_ids) > 2 * gold + _WORDY_TOKENS
 
 

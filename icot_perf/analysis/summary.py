@@ -34,7 +34,7 @@ def summarize(runs: Sequence[Run]) -> Report:
 def _results(run: Run) -> Iterator[Result]:
     groups: dict[tuple[str, str], _Group] = defaultdict(lambda: defaultdict(list))
     for row in measurements(run):
-        groups[row.turn.group, row.turn.task][row.contender.label, row.contender.engine].append(row)
+        groups[row.turn.group, row.turn.task][row.record.label, row.record.engine].append(row)
     planned = {(group.label, group.task): group.rows for group in run.manifest.study.groups}
     for name, group in groups.items():
         turns = len({row.turn_index for rows in group.values() for row in rows})
@@ -46,7 +46,7 @@ def _results(run: Run) -> Iterator[Result]:
 
 
 def _first_sound(rows: Sequence[Measurement]) -> Measurement:
-    return next((row for row in rows if row.contender.failure is None), rows[0])
+    return next((row for row in rows if row.record.failure is None), rows[0])
 
 
 def _in_turn(rows: Iterable[Measurement], turn_index: int) -> Measurement | None:
@@ -54,24 +54,24 @@ def _in_turn(rows: Iterable[Measurement], turn_index: int) -> Measurement | None
 
 
 def _result(run: Run, row: Measurement, group: _Group, turns: int) -> Result:
-    turn, contender = row.turn, row.contender
-    baseline = _in_turn(group.get((turn.baseline or "", contender.engine), ()), row.turn_index)
+    turn, record = row.turn, row.record
+    baseline = _in_turn(group.get((turn.baseline or "", record.engine), ()), row.turn_index)
     notes = [*row_notes(row, turns), *baseline_notes(row, baseline), *condition_notes(row, run.manifest)]
     result = Result(
         run=run.folder,
         group=turn.group,
         task=turn.task,
-        label=contender.label,
-        method=contender.method,
-        engine=contender.engine,
-        dtype=contender.dtype,
+        label=record.label,
+        method=record.method,
+        engine=record.engine,
+        dtype=record.dtype,
         baseline=turn.baseline,
         data_sha256=turn.data_sha256,
         conditions=_conditions(row, run.manifest.environment),
         n=len(row.samples),
         rounds=row.rounds,
         valid_rounds=len(row.valid_round_ns),
-        failure=contender.failure,
+        failure=record.failure,
         notes=tuple(dict.fromkeys(notes)),
     )
     if row.samples:
@@ -80,8 +80,8 @@ def _result(run: Run, row: Measurement, group: _Group, turns: int) -> Result:
         result = _with_accuracy(result, row, baseline)
     if row.timed:
         result = _with_speed(result, row, baseline)
-    if row.samples and contender.engine != "hf":
-        result = _with_reference(result, row, group.get((contender.label, "hf"), []))
+    if row.samples and record.engine != "hf":
+        result = _with_reference(result, row, group.get((record.label, "hf"), []))
     return result
 
 
@@ -91,7 +91,7 @@ def _conditions(row: Measurement, environment: Environment) -> Conditions:
         for attempt in row.attempts
         if attempt.last and not attempt.faults
         for reading in attempt.readings
-        if (reading.label, reading.engine) == (row.contender.label, row.contender.engine) and reading.after.card
+        if (reading.label, reading.engine) == (row.record.label, row.record.engine) and reading.after.card
     ]
     power_limit_mw = _median(state.power_limit_mw for state in states)
     libraries = {name: version for name, version in environment.versions.items() if name in _LIBRARIES}
@@ -116,8 +116,8 @@ def _with_work(result: Result, row: Measurement) -> Result:
         result,
         prompt_tokens_per_example=fmean(len(sample.prompt_ids) for sample in row.samples.values()),
         tokens_per_example=tokens,
-        passes_per_example=tokens + row.contender.hidden_passes,
-        joules_per_example=None if row.contender.interpreted else row.contender.joules_per_example,
+        passes_per_example=tokens + row.record.hidden_passes,
+        joules_per_example=None if row.record.interpreted else row.record.joules_per_example,
     )
 
 
@@ -169,7 +169,7 @@ def _with_reference(result: Result, row: Measurement, on_hf: Sequence[Measuremen
     alike = [
         other
         for other in on_hf
-        if other.samples.keys() == row.samples.keys() and other.contender.dtype == row.contender.dtype
+        if other.samples.keys() == row.samples.keys() and other.record.dtype == row.record.dtype
     ]
     if not alike:
         return result

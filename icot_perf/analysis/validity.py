@@ -16,7 +16,7 @@ _SLOWDOWNS = {"hardware slowdown": 0x8, _THERMAL_SLOWDOWN: 0x20 | 0x40, "power b
 
 
 class Attempt(Record):
-    """One attempt at one round, by all contenders of a turn. A plot shades those that have faults."""
+    """One attempt at one round, by all rows of a turn. A plot shades those that have faults."""
 
     turn: int
     round: int
@@ -29,7 +29,7 @@ class Attempt(Record):
 
 
 def round_faults(readings: Sequence[Reading], clock_tolerance: float) -> list[str]:
-    """Why one attempt at a round is invalid, given every contender's reading of it. Empty if it is valid."""
+    """Why one attempt at a round is invalid, given every row's reading of it. Empty if it is valid."""
     states = _states(readings)
     # A slowdown that came and went between two snapshots shows only in the cumulative counter.
     heated = _moved(state.thermal_throttled_ns for state in states)
@@ -81,7 +81,7 @@ def shared(readings: Sequence[Reading]) -> bool:
 
 
 def _slow_readings(readings: Sequence[Reading], clock_tolerance: float) -> list[Reading]:
-    """Only `after` shows the clock that a contender ran at: before its work, the card may have been idling."""
+    """Only `after` shows the clock that a row ran at: before its work, the card may have been idling."""
     clocks = [
         (reading, card.sm_clock_mhz)
         for reading in readings

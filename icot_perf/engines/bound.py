@@ -28,7 +28,10 @@ class Compiled:
     def _compile(self, graph: torch.fx.GraphModule, examples: list[Any]) -> Callable[..., Any]:
         from torch._inductor.compile_fx import compile_fx
 
-        code: Any = compile_fx(graph, examples, config_patches={"size_asserts": False})  # the guards check sizes
+        on_card = any(isinstance(example, torch.Tensor) and example.is_cuda for example in examples)
+        # The guards check sizes. On a card, a product written as a sum reaches the bandwidth only with tuned blocks.
+        patches = {"size_asserts": False, "coordinate_descent_tuning": on_card}
+        code: Any = compile_fx(graph, examples, config_patches=patches)
 
         def run(*inputs: Any) -> Any:
             self._latest = partial(code, *inputs)

@@ -15,7 +15,7 @@ from icot_perf.engines import forward
 from icot_perf.engines.bound import Compiled
 from icot_perf.engines.graphs import Capturer, GraphRunner, round_up
 from icot_perf.engines.packed import PackedEngine
-from icot_perf.engines.runner import Job, Runner
+from icot_perf.engines.runner import Runner, Workload
 from icot_perf.methods.method import Edit, Prompt
 from icot_perf.models.network import Network
 from icot_perf.models.weights import Weights
@@ -39,28 +39,29 @@ class CompiledEngine(PackedEngine):
     def settings(self, networks: Sequence[Network], dtype: torch.dtype) -> dict[str, str]:
         return {"cuda_graphs": str(self.device.type == "cuda")}
 
-    def runner(self, loaded: Sequence[Any], extras: Mapping[str, Tensor], job: Job) -> Runner:
-        decoders = [CompiledDecoder(weights, job) for weights in loaded]
+    def runner(self, loaded: Sequence[Any], extras: Mapping[str, Tensor], workload: Workload) -> Runner:
+        decoders = [CompiledDecoder(weights, workload) for weights in loaded]
         with torch._dynamo.config.patch(recompile_limit=_VARIANTS, accumulated_recompile_limit=_VARIANTS):
-            return GraphRunner(decoders, extras, job, Capturer(self.device))
+            return GraphRunner(decoders, extras, workload, Capturer(self.device))
 
 
 class CompiledDecoder:
-    def __init__(self, weights: Weights, job: Job) -> None:
+    def __init__(self, weights: Weights, workload: Workload) -> None:
         self._weights = weights
-        self._banned_id = job.banned_id
+        self._banned_id = workload.banned_id
         device = weights.token_table.device
         # One more than any span, or the compiler would treat a full cache as a case of its own.
-        capacity = self.span(self.padded(max(job.prompt_lengths)) + job.positions) + 1
+        capacity = self.span(self.padded(max(workload.prompt_lengths)) + workload.positions) + 1
         self._cache = weights.new_cache(capacity)
         self._counting = torch.arange(capacity, dtype=torch.int32, device=device)
         self._state = torch.zeros(STATE_SIZE, dtype=torch.int32, device=device)
         self._position = self._state[POSITION : POSITION + 1]
-        self._posted = torch.full((job.max_new_tokens + 1,), EMPTY, dtype=torch.int32, device=device)
+        self._posted = torch.full((workload.max_new_tokens + 1,), EMPTY, dtype=torch.int32, device=device)
         self._x = torch.zeros(1, weights.token_table.shape[1], device=device)
         self.picked_logits = torch.zeros(weights.head.outputs, device=device)
         self._picked, self._step_position = (torch.zeros(1, dtype=torch.int32, device=device) for _ in range(2))
         self._steps: dict[int, list[Callable[[], object]]] = {}  # by span: the blocks and the pick, bound
+        self.passes = 0
         self._reach = 0  # an upper bound on the filled positions that holds for every prompt of the bucket
         torch._dynamo.maybe_mark_dynamic(self._posted, 0)
         for cache in (cache for pair in self._cache for cache in pair):
@@ -113,6 +114,7 @@ class CompiledDecoder:
         self._post(outbox)
 
     def _pass(self, embeddings: Tensor, positions: Tensor, edit: Edit | None = None) -> None:
+        self.passes += 1
         x = forward.place(embeddings, self._weights.position_table, positions)
         self._run_blocks(x, positions, edit)
         self._x.copy_(x[-1:])

@@ -74,9 +74,11 @@ def pick(
     """What the `advance` kernel does, after the head. The token goes into `picked`."""
     scores = project(x, head)[0]
     logits.copy_(scores)
+    ids = torch.arange(len(scores), dtype=torch.int32, device=x.device)
     if banned_id is not None:
-        scores = scores.masked_fill(torch.arange(len(scores), device=x.device) == banned_id, -torch.inf)
-    token, is_nan = scores.argmax().int(), scores.isnan().any()
+        scores = scores.masked_fill(ids == banned_id, -torch.inf)
+    top = scores.max()  # Inductor spreads a maximum and a minimum over many programs, and an argmax never
+    token, is_nan = torch.where(scores == top, ids, len(scores) - 1).min(), top.isnan()
     position, generated, eos_seen, done = state.unbind()
     is_eos = token == limits[protocol.EOS_ID]
     eos_seen = eos_seen + is_eos
@@ -86,7 +88,7 @@ def pick(
     slots = torch.arange(outbox.shape[0], device=x.device)
     outbox.copy_(torch.where((slots == generated) & (done == 0), word, outbox))
     state.copy_(torch.where(done == 0, torch.stack([position + ~last, generated + 1, eos_seen, last.int()]), state))
-    picked.copy_(token.clamp(0, len(scores) - 1))
+    picked.copy_(token)
 
 
 def place(embeddings: Tensor, position_table: Tensor | None, positions: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from icot_kernels.protocol import EMPTY, LIMITS_SIZE, NOT_A_NUMBER
-from icot_perf.engines.runner import Job, Request, Runner, collector_paused, not_a_number
+from icot_perf.engines.runner import Request, Runner, Workload, collector_paused, not_a_number
 from icot_perf.errors import RunError
 from icot_perf.methods.method import Decoder, Model, Prompt
 
@@ -22,6 +22,7 @@ class DeviceDecoder(Decoder, Protocol):
     """A decoder whose token, position and stop state stay on the device, as `icot_kernels.protocol` lays them out."""
 
     picked_logits: Tensor
+    passes: int  # every prefill and append so far
 
     def padded(self, length: int) -> int:
         """The bucket of a prompt's length."""
@@ -68,27 +69,29 @@ class Capturer:
 class GraphRunner(Runner):
     @torch.no_grad()
     def __init__(
-        self, decoders: Sequence[DeviceDecoder], extras: Mapping[str, Tensor], job: Job, capturer: Capturer
+        self, decoders: Sequence[DeviceDecoder], extras: Mapping[str, Tensor], workload: Workload, capturer: Capturer
     ) -> None:
         super().__init__()
         self._model, self._decoder = Model(tuple(decoders), extras), decoders[-1]
-        self._job = job
+        self._workload = workload
         self._capturer = capturer
-        longest_of = {self._decoder.padded(length): length for length in sorted(job.prompt_lengths)}
+        self._decoders = decoders
+        self._padded = {n: self._decoder.padded(n) if workload.may_pad else n for n in sorted(workload.prompt_lengths)}
+        longest_of = {padded: length for length, padded in self._padded.items()}
+        self._opening_passes: dict[int, int] = {}  # by padded length: a replay makes those that were captured
         pinned = capturer.device.type == "cuda"
         self._host_request = torch.zeros(_IDS_START + max(longest_of), dtype=torch.int32, pin_memory=pinned)
         self._request = torch.zeros_like(self._host_request, device=capturer.device)
-        self._outbox = torch.zeros(job.max_new_tokens, dtype=torch.int32, pin_memory=pinned)
+        self._outbox = torch.zeros(workload.max_new_tokens, dtype=torch.int32, pin_memory=pinned)
         self._request_words, self._outbox_words = self._host_request.numpy(), self._outbox.numpy()
 
-        openings = {}
+        self._openings: dict[int, Replay] = {}
         for padded, length in reversed(longest_of.items()):
             capturer.synchronize()
             self._post(Request((0,) * length, max_new_tokens=1, eos_id=0, eos_count=0))
-            openings[padded] = capturer.capture(partial(self._open, padded))
-        self._openings = {length: openings[self._decoder.padded(length)] for length in job.prompt_lengths}
+            self._openings[padded] = capturer.capture(partial(self._open, padded))
         # The shortest prompt has just run and stopped, so its position lies within every span and stays there.
-        reaches = range(min(job.prompt_lengths) + job.extra_positions + 1, job.positions + 1)
+        reaches = range(min(workload.prompt_lengths) + workload.extra_positions + 1, workload.positions + 1)
         step = partial(self._decoder.step, limits=self._request[:LIMITS_SIZE], outbox=self._outbox)
         steps = {span: capturer.capture(partial(step, span)) for span in sorted(set(map(self._decoder.span, reaches)))}
         self._steps = {reach: steps[self._decoder.span(reach)] for reach in reaches}
@@ -101,9 +104,10 @@ class GraphRunner(Runner):
             self.settle()
         self._settled = False
         self._post(request)
+        padded = self._padded[len(request.prompt_ids)]
         with self.observer("opening"):
-            self._openings[len(request.prompt_ids)]()
-        filled = len(request.prompt_ids) + self._job.extra_positions
+            self._openings[padded]()
+        filled = len(request.prompt_ids) + self._workload.extra_positions
         tokens: list[int] = []
         started, lead = 1, 1 + self._capturer.asynchronous  # a step ahead, so that the device never waits for us
         while True:
@@ -114,6 +118,7 @@ class GraphRunner(Runner):
             word = self._receive(len(tokens))
             tokens.append(word >> 1)
             if word & 1:
+                self.passes = self._opening_passes[padded] + len(tokens) - 1
                 return tokens
 
     def settle(self) -> None:
@@ -132,7 +137,9 @@ class GraphRunner(Runner):
     def _open(self, padded: int) -> None:
         self._request.copy_(self._host_request, non_blocking=True)
         prompt = Prompt(self._request[_IDS_START : _IDS_START + padded], self._request[LIMITS_SIZE:_IDS_START])
-        self._job.think(self._model, prompt)
+        before = sum(decoder.passes for decoder in self._decoders)
+        self._workload.think(self._model, prompt)
+        self._opening_passes[padded] = sum(decoder.passes for decoder in self._decoders) - before
         self._decoder.pick(self._request[:LIMITS_SIZE], self._outbox)
 
     def _receive(self, index: int) -> int:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 
-from icot_perf.engines.runner import Engine, Job, Request, Runner, not_a_number
+from icot_perf.engines.runner import Engine, Request, Runner, Workload, not_a_number
 from icot_perf.methods.method import Edit, Model, Prompt
 from icot_perf.models.network import Network, load_module
 
@@ -18,6 +18,8 @@ _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")  # the firs
 
 
 class HfEngine(Engine):
+    is_reference = shows_phases = shows_logits = True
+
     def obstacle(self, networks: Sequence[Network], dtype: torch.dtype) -> str | None:
         for network in networks:
             if _cache_argument(MODEL_FOR_CAUSAL_LM_MAPPING[type(network.config)]) is None:
@@ -27,8 +29,8 @@ class HfEngine(Engine):
     def load(self, network: Network, dtype: torch.dtype) -> Any:
         return load_module(network, dtype, self.device)
 
-    def runner(self, loaded: Sequence[Any], extras: Mapping[str, Tensor], job: Job) -> Runner:
-        return HfRunner([HfDecoder(module, self.device) for module in loaded], extras, job, self.device)
+    def runner(self, loaded: Sequence[Any], extras: Mapping[str, Tensor], workload: Workload) -> Runner:
+        return HfRunner([HfDecoder(module, self.device) for module in loaded], extras, workload, self.device)
 
 
 class HfDecoder:
@@ -38,6 +40,7 @@ class HfDecoder:
         self._cache_argument = str(_cache_argument(type(module)))
         self._can_skip_rows = "logits_to_keep" in inspect.signature(module.forward).parameters
         self._cache: Any = None
+        self.passes = 0
         self._hidden = self._logits = torch.empty(0)
 
     def prefill(self, prompt: Prompt, edit: Edit | None = None) -> None:
@@ -68,6 +71,7 @@ class HfDecoder:
         return self._logits[-1:].float()
 
     def _forward(self, keep: int, **inputs: Any) -> None:
+        self.passes += 1
         inputs[self._cache_argument] = self._cache
         if self._can_skip_rows:
             inputs["logits_to_keep"] = keep
@@ -90,15 +94,17 @@ class HfDecoder:
 
 class HfRunner(Runner):
     def __init__(
-        self, decoders: Sequence[HfDecoder], extras: Mapping[str, Tensor], job: Job, device: torch.device
+        self, decoders: Sequence[HfDecoder], extras: Mapping[str, Tensor], workload: Workload, device: torch.device
     ) -> None:
         super().__init__()
         self._model, self._decoder = Model(tuple(decoders), extras), decoders[-1]
-        self._job = job
+        self._decoders = decoders
+        self._workload = workload
         self._device = device
 
     @torch.inference_mode()
     def generate(self, request: Request) -> list[int]:
+        before = sum(decoder.passes for decoder in self._decoders)
         with self.observer("opening"):
             self._think(request)
             token = self._pick(0)
@@ -109,6 +115,7 @@ class HfRunner(Runner):
                 token = self._pick(len(tokens))
             tokens.append(token)
             eos_seen += token == request.eos_id
+        self.passes = sum(decoder.passes for decoder in self._decoders) - before
         return tokens
 
     @torch.inference_mode()
@@ -129,13 +136,13 @@ class HfRunner(Runner):
 
     def _think(self, request: Request) -> None:
         ids = torch.tensor(request.prompt_ids, device=self._device)
-        self._job.think(self._model, Prompt(ids, torch.tensor([len(ids)])))
+        self._workload.think(self._model, Prompt(ids, torch.tensor([len(ids)])))
 
     def _pick(self, index: int) -> int:
         logits = self.logits()
-        if self._job.banned_id is not None:
+        if self._workload.banned_id is not None:
             logits = logits.clone()
-            logits[self._job.banned_id] = -torch.inf
+            logits[self._workload.banned_id] = -torch.inf
         top, best = logits.max(dim=0)
         if (token := int(torch.where(top.isnan(), -1, best))) < 0:  # one transfer for both
             raise not_a_number(index)

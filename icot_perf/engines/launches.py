@@ -1,43 +1,41 @@
-"""The launches that the triton engine makes for a model, listed on tensors without memory and never run."""
+"""The launches that the triton engine makes for a model, listed and not run."""
 
 from typing import NamedTuple
 
 import torch
 
-from icot_kernels.launch import Launch
 from icot_kernels.protocol import LIMITS_SIZE
 from icot_kernels.tiles import GpuTiles
-from icot_perf.engines.runner import Job
+from icot_perf.engines.runner import Workload
 from icot_perf.engines.triton_decoder import TritonDecoder
+from icot_perf.engines.triton_prompt import Work
 from icot_perf.methods.method import Prompt
-from icot_perf.models.architectures import ARCHITECTURES
-from icot_perf.models.network import Network
-from icot_perf.models.weights import Copier
+from icot_perf.models.weights import Weights
 
 
 class Launches(NamedTuple):
-    prefill: list[Launch]  # up to the first token
-    step: list[Launch]
-    shared_pass: list[Launch]  # two positions appended at once, as Coconut and CODI do
+    prefill: list[Work]  # up to the first token
+    step: list[Work]
+    shared_pass: list[Work]  # two positions appended at once, as Coconut and CODI do
 
 
-def list_launches(
-    network: Network, dtype: torch.dtype, tiles: GpuTiles, pdl: bool, prompt_length: int = 11
-) -> Launches:
-    meta = torch.device("meta")
-    pack = ARCHITECTURES[network.config.model_type].pack
-    weights = pack(network.config, Copier(network.tensors, dtype, meta), network.context)
-    job = Job(lambda model, prompt: None, None, frozenset({prompt_length}), 0, 1, network.context)
-    listed: list[Launch] = []
-    decoder = TritonDecoder(weights, job, tiles, pdl, listed.append)
+def list_launches(weights: Weights, tiles: GpuTiles, pdl: bool, prompt_length: int = 11) -> Launches:
+    """For weights on the meta device, they can be compiled. Otherwise they can be run too, the prefill first.
 
-    def integers(count: int) -> torch.Tensor:
-        return torch.empty(count, dtype=torch.int32, device=meta)
+    The prefill's token is the last, so every run of the step is at the same position.
+    """
+    device = weights.token_table.device
+    workload = Workload(lambda model, prompt: None, None, frozenset({prompt_length}), 2, 1, prompt_length + 3)
+    listed: list[Work] = []
+    decoder = TritonDecoder(weights, workload, tiles, pdl, listed.append)
+    ids = torch.arange(decoder.padded(prompt_length), dtype=torch.int32, device=device) % len(weights.token_table)
+    limits, outbox = ids.new_ones(LIMITS_SIZE), ids.new_zeros(1)
 
-    decoder.prefill(Prompt(integers(decoder.padded(prompt_length)), integers(1)))
-    decoder.pick(integers(LIMITS_SIZE), integers(1))
+    decoder.prefill(Prompt(ids, ids.new_full((1,), prompt_length)))
+    decoder.pick(limits, outbox)
     first_step = len(listed)
-    decoder.step(decoder.span(prompt_length + 1), integers(LIMITS_SIZE), integers(1))
+    decoder.step(decoder.span(prompt_length + 1), limits, outbox)
     first_shared = len(listed)
-    decoder.append(decoder.embed(integers(2)))
+    if weights.token_table.is_meta:  # appending also moves the position, which the step must find as it was
+        decoder.append(decoder.embed(ids[:2]))
     return Launches(listed[:first_step], listed[first_step:first_shared], listed[first_shared:])

@@ -8,18 +8,20 @@ from importlib.util import find_spec
 import torch
 
 from icot_perf.engines.runner import Engine
-from icot_perf.models.architectures import ARCHITECTURES, unsupported
+from icot_perf.models.architectures import unsupported
 from icot_perf.models.network import Network
-from icot_perf.models.weights import Copier, Weights
+from icot_perf.models.packing import pack
+from icot_perf.models.weights import Weights
 
 
 class PackedEngine(Engine):
+    shows_phases = shows_logits = True
+
     def obstacle(self, networks: Sequence[Network], dtype: torch.dtype) -> str | None:
         return next(filter(None, (unsupported(network.config) for network in networks)), None)
 
     def load(self, network: Network, dtype: torch.dtype) -> Weights:
-        pack = ARCHITECTURES[network.config.model_type].pack
-        return pack(network.config, Copier(network.tensors, dtype, self.device), network.context)
+        return pack(network, dtype, self.device)
 
     def triton_obstacle(self) -> str | None:
         """Why Triton's kernels, ours or Inductor's, cannot run on the device."""

@@ -4,7 +4,7 @@ import gc
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any, Literal, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,6 +12,7 @@ from torch import Tensor
 from icot_perf.errors import RunError
 from icot_perf.methods.method import Model, Prompt
 from icot_perf.models.network import Network
+from icot_perf.records.runs import Tiles
 
 Phase = Literal["opening", "step"]  # the opening is the prefill, the hidden passes and the first token
 Observer = Callable[[Phase], AbstractContextManager[object]]
@@ -26,19 +27,22 @@ class Request(NamedTuple):
     eos_count: int  # stop at this many generated EOS; 0 runs to `max_new_tokens`
 
 
-class Job(NamedTuple):
+class Workload(NamedTuple):
     """All that a runner must be ready for, so that nothing is compiled, captured or allocated in a call."""
 
     think: Callable[[Model, Prompt], None]
     banned_id: int | None
     prompt_lengths: frozenset[int]
-    extra_positions: int  # that `think` fills beyond the prompt's ids
+    extra_positions: int  # the most that `think` fills beyond the prompt's ids
     max_new_tokens: int
     positions: int  # the most that any request takes in all
+    may_pad: bool = True  # False if `think` acts on the number of the prompt's ids, which padding would change
 
 
 class Runner(ABC):
-    """Greedy decoding of one method at batch 1."""
+    """Greedy decoding of one method at batch 1. Only `generate` is required; its `Engine` declares the rest."""
+
+    passes: int | None = None  # the forward passes that the latest call needed, if the runner counts them
 
     def __init__(self) -> None:
         self.observer: Observer = _unobserved
@@ -56,19 +60,24 @@ class Runner(ABC):
     def generate(self, request: Request) -> list[int]:
         """Ids on the host to ids on the host: exactly what the clock covers."""
 
-    @abstractmethod
-    def settle(self) -> None:
-        """Wait until the device is idle."""
+    def settle(self) -> None:  # noqa: B027
+        """Wait until the device is idle, if it may still be working when `generate` returns."""
 
-    @abstractmethod
     def logits(self) -> Tensor:
         """Those from which the latest phase picks, as [vocabulary]. The next phase may overwrite them."""
+        raise NotImplementedError
 
 
 class Engine(ABC):
-    def __init__(self, device: torch.device, pdl: bool = False) -> None:
+    is_reference: ClassVar[bool] = False  # the parity gate compares the other engines with this one
+    shows_phases: ClassVar[bool] = False  # its runners enter their observer around each phase
+    shows_logits: ClassVar[bool] = False  # they also give each phase's logits
+    has_pdl: ClassVar[bool] = False  # it has a second mode, with programmatic dependent launch
+
+    def __init__(self, device: torch.device, pdl: bool = False, tuned_tiles: Tiles | None = None) -> None:
         self.device = device
         self.pdl = pdl
+        self.tuned_tiles = tuned_tiles or {}
 
     @property
     def interpreted(self) -> bool:
@@ -78,9 +87,9 @@ class Engine(ABC):
         """Why it cannot run these here, if it cannot."""
         return None
 
-    def notices(self) -> tuple[str, ...]:
-        """What every table must say of it."""
-        return ()
+    def tile_keys(self, networks: Sequence[Network], dtype: torch.dtype) -> list[str]:
+        """The shapes of these whose tiles can be tuned."""
+        return []
 
     def settings(self, networks: Sequence[Network], dtype: torch.dtype) -> dict[str, str]:
         """What a run records of how it executes these."""
@@ -91,8 +100,8 @@ class Engine(ABC):
         """The weights on the device. Several runners may share them."""
 
     @abstractmethod
-    def runner(self, loaded: Sequence[Any], extras: Mapping[str, Tensor], job: Job) -> Runner:
-        """Compiled and captured for every shape of the job."""
+    def runner(self, loaded: Sequence[Any], extras: Mapping[str, Tensor], workload: Workload) -> Runner:
+        """Compiled and captured for every shape of the workload."""
 
 
 def _unobserved(phase: Phase) -> AbstractContextManager[object]:

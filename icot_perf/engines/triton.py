@@ -1,28 +1,21 @@
 """Our own fused kernels in CUDA graphs. Triton itself is imported only once the engine is asked about."""
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from icot_perf.engines.graphs import Capturer, GraphRunner
 from icot_perf.engines.packed import PackedEngine
-from icot_perf.engines.runner import Job, Runner
+from icot_perf.engines.runner import Runner, Workload
 from icot_perf.models.network import Network
-
-if TYPE_CHECKING:
-    from icot_kernels.tiles import GpuTiles
-    from icot_kernels.tuned import TunedTiles
-
-# Remove this once profiles/recorded/ holds a GPU check that passed.
-UNPROVEN = (
-    "The triton engine is unproven: no GPU check of it has been recorded. Its outputs here passed the parity gate; "
-    "benchmarks/gpu_check.py tests it in full on your card."
-)
+from icot_perf.models.packing import pack
 
 
 class TritonEngine(PackedEngine):
+    has_pdl = True
+
     @property
     def interpreted(self) -> bool:
         import triton
@@ -40,32 +33,32 @@ class TritonEngine(PackedEngine):
             return "--pdl needs a card of compute capability 9.0 or later"
         return None
 
-    def notices(self) -> tuple[str, ...]:
-        return (UNPROVEN,)
+    def tile_keys(self, networks: Sequence[Network], dtype: torch.dtype) -> list[str]:
+        return list(self._tiles_of(networks, dtype))
 
     def settings(self, networks: Sequence[Network], dtype: torch.dtype) -> dict[str, str]:
-        settings = {"cuda_graphs": str(self.device.type == "cuda"), "pdl": str(self.pdl), "float32_products": "ieee"}
-        if self.interpreted:
-            return settings
-        from icot_perf.engines.launches import list_launches
+        tiles = {
+            key: f"{'tuned' if key in self.tuned_tiles else 'default'} {tile}"
+            for key, tile in self._tiles_of(networks, dtype).items()
+        }
+        return {"cuda_graphs": str(self.device.type == "cuda"), "pdl": str(self.pdl)} | tiles
 
-        tiles = self._tuned_tiles()
-        for network in networks:
-            list_launches(network, dtype, tiles, self.pdl)
-        return settings | {key: str(tile) for key, tile in tiles.used.items()}
-
-    def runner(self, loaded: Sequence[Any], extras: Mapping[str, Tensor], job: Job) -> Runner:
+    def runner(self, loaded: Sequence[Any], extras: Mapping[str, Tensor], workload: Workload) -> Runner:
+        from icot_kernels.tiles import InterpreterTiles
+        from icot_kernels.tuned import TunedTiles
         from icot_perf.engines.triton_decoder import TritonDecoder
 
-        decoders = [TritonDecoder(weights, job, self.tiles(), self.pdl) for weights in loaded]
-        return GraphRunner(decoders, extras, job, Capturer(self.device))
+        tiles = InterpreterTiles() if self.interpreted else TunedTiles(self.tuned_tiles)
+        decoders = [TritonDecoder(weights, workload, tiles, self.pdl) for weights in loaded]
+        return GraphRunner(decoders, extras, workload, Capturer(self.device))
 
-    def tiles(self) -> "GpuTiles":
-        from icot_kernels.tiles import InterpreterTiles
+    def _tiles_of(self, networks: Sequence[Network], dtype: torch.dtype) -> dict[str, object]:
+        if self.interpreted:
+            return {}
+        from icot_kernels.tuned import TunedTiles
 
-        return InterpreterTiles() if self.interpreted else self._tuned_tiles()
-
-    def _tuned_tiles(self) -> "TunedTiles":
-        from icot_kernels.tuned import TunedTiles, shipped_entries
-
-        return TunedTiles(shipped_entries(torch.cuda.get_device_name(self.device), self.pdl))
+        tiles = TunedTiles(self.tuned_tiles)
+        for weights in (pack(network, dtype) for network in networks):
+            block = weights.blocks[0]
+            tiles.use_all((block.qkv, block.output, block.up, block.down), block.attention, weights.head)
+        return dict(tiles.used)

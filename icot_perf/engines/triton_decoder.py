@@ -14,33 +14,32 @@ from icot_kernels.launch import Launch
 from icot_kernels.matvec import matvec
 from icot_kernels.operands import Linear, normalize
 from icot_kernels.protocol import POSITION, STATE_SIZE
-from icot_kernels.tiles import GpuTiles
+from icot_kernels.tiles import SPANS, GpuTiles
 from icot_perf.engines.forward import place
 from icot_perf.engines.graphs import round_up
-from icot_perf.engines.runner import Job
+from icot_perf.engines.runner import Workload
 from icot_perf.engines.triton_prompt import ManyRows, Work
 from icot_perf.methods.method import Edit, Prompt
-from icot_perf.models.network import MAX_CONTEXT
 from icot_perf.models.weights import Weights
 
-SPANS = (32, 64, 128, 256, 2 * MAX_CONTEXT)  # a step's attention is compiled for each of these that it reaches
 _RUN = methodcaller("run")
 
 
 class TritonDecoder:
     def __init__(
-        self, weights: Weights, job: Job, tiles: GpuTiles, pdl: bool, launch: Callable[[Work], None] = _RUN
+        self, weights: Weights, workload: Workload, tiles: GpuTiles, pdl: bool, launch: Callable[[Work], None] = _RUN
     ) -> None:
         """Every launch goes through `launch`, so that they can be listed as well as run."""
         self._launch = launch
         self._weights = weights
-        self._banned_id = job.banned_id
+        self._banned_id = workload.banned_id
         self._tiles = tiles
         self._pdl = pdl
         self._device = weights.token_table.device
-        self._cache = weights.new_cache(round_up(job.positions, 16))
+        self._cache = weights.new_cache(round_up(workload.positions, 16))
         self._state = torch.zeros(STATE_SIZE, dtype=torch.int32, device=self._device)
         self._position = self._state[POSITION : POSITION + 1]
+        self.passes = 0
         self._reach = 0  # an upper bound on the filled positions that holds for every prompt of the bucket
         block, head = weights.blocks[0], weights.head
         widths = block.output.outputs, block.qkv.outputs, block.output.weight.shape[1], block.up.outputs, head.outputs
@@ -48,7 +47,9 @@ class TritonDecoder:
             torch.zeros(width, device=self._device) for width in widths
         )
         self._best = torch.zeros(tiles.matvec(head).programs(head), dtype=torch.int64, device=self._device)
-        self._many = ManyRows(weights, self.padded(max(job.prompt_lengths) + max(job.extra_positions, 0)), tiles, pdl)
+        self._many = ManyRows(
+            weights, self.padded(max(workload.prompt_lengths) + max(workload.extra_positions, 0)), tiles, pdl
+        )
 
     def padded(self, length: int) -> int:
         return round_up(length, 16 if length <= 64 else 64)
@@ -58,6 +59,7 @@ class TritonDecoder:
 
     def prefill(self, prompt: Prompt, edit: Edit | None = None) -> None:
         weights, self._reach = self._weights, len(prompt.ids)
+        self.passes += 1
         residual, tables = self._many.residual[: self._reach], (weights.token_table, weights.position_table)
 
         def attention(index: int, qkv: Tensor, out: Tensor) -> list[Launch]:
@@ -78,6 +80,7 @@ class TritonDecoder:
         positions = self._position + torch.arange(1, count + 1, dtype=torch.int32, device=self._device)
         self._position += count
         self._reach += count
+        self.passes += 1
         x, span = place(embeddings, self._weights.position_table, positions), self.span(self._reach)
         if count == 1:
             self._residual.copy_(x[0])

@@ -1,1 +1,1 @@
-"""The timed loop, and all that is checked or recorded around it."""
+"""What is done to loaded rows: the parity gate, the timed rounds, probes and traces."""

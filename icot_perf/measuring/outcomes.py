@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from icot_perf.errors import ParityError
-from icot_perf.measuring.entrants import Entrant
 from icot_perf.methods.method import Method
+from icot_perf.planning.rows import PreparedRow
 from icot_perf.records.runs import StopReason
 from icot_perf.tasks.answers import judge
 
 
-def outcome(entrant: Entrant, example: int, gold: str, tokens: Sequence[int]) -> dict[str, Any]:
+def outcome(entrant: PreparedRow, example: int, gold: str, tokens: Sequence[int]) -> dict[str, Any]:
     """The fields of a `Sample` that follow from its tokens."""
     method = entrant.method
     text = method.tokenizer.decode(tokens, method.marker)
@@ -22,7 +22,7 @@ def outcome(entrant: Entrant, example: int, gold: str, tokens: Sequence[int]) ->
     return fields | {"answer": verdict.answer, "correct": verdict.correct, "past_answer": went_on}
 
 
-def _stop_reason(entrant: Entrant, example: int, tokens: Sequence[int]) -> StopReason:
+def _stop_reason(entrant: PreparedRow, example: int, tokens: Sequence[int]) -> StopReason:
     """Worked out again on the host for every call, since a device that stops at the wrong token moves Speed."""
     request = entrant.requests[example]
     ends = [index + 1 for index, token in enumerate(tokens) if token == request.eos_id]

@@ -16,8 +16,8 @@ from torch import Tensor
 from icot_perf.engines.hf import HfDecoder, HfRunner
 from icot_perf.engines.runner import Phase, Request, Runner, not_a_number
 from icot_perf.errors import ParityError
-from icot_perf.measuring.entrants import Entrant
 from icot_perf.models.network import load_module
+from icot_perf.planning.rows import PreparedRow
 from icot_perf.records.runs import Parity
 
 _FLOAT32_SHARE = 1e-4
@@ -45,7 +45,7 @@ def record_output(runner: Runner, example: int, request: Request) -> Output:
 
 
 def check_parity(
-    entrant: Entrant, outputs: Sequence[Output], dtype: torch.dtype, device: torch.device, name: str
+    entrant: PreparedRow, outputs: Sequence[Output], dtype: torch.dtype, device: torch.device, name: str
 ) -> Parity:
     """Raise `ParityError` unless rounding explains every difference."""
     modules = [load_module(network, dtype, torch.device("cpu")) for network in entrant.checkpoint.networks]
@@ -78,7 +78,7 @@ def check_parity(
 
 
 def _follow(
-    entrant: Entrant,
+    entrant: PreparedRow,
     modules: Sequence[Any],
     outputs: Sequence[Output],
     stored: torch.dtype,
@@ -89,7 +89,7 @@ def _follow(
     with ExitStack() as stack:
         for module in modules:
             stack.enter_context(_streamed(module, computed, device))
-        runner = HfRunner([HfDecoder(module, device) for module in modules], extras, entrant.job(), device)
+        runner = HfRunner([HfDecoder(module, device) for module in modules], extras, entrant.workload(), device)
         logits = [runner.follow(entrant.requests[output.example], output.tokens).cpu().clone() for output in outputs]
     for rows in logits:
         if not (finite := rows.isfinite().all(dim=1)).all():

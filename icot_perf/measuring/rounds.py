@@ -12,13 +12,13 @@ from icot_perf.analysis.schedule import round_examples, round_order
 from icot_perf.analysis.validity import round_faults
 from icot_perf.commands import notify
 from icot_perf.errors import InputError, ParityError, RunError
+from icot_perf.machine.device import Device
 from icot_perf.measuring.clock import time_calls
-from icot_perf.measuring.contestant import Contestant, Loaded
-from icot_perf.measuring.devices import Bench
+from icot_perf.measuring.loaded_row import Loaded, LoadedRow
 from icot_perf.measuring.outcomes import outcome
 from icot_perf.measuring.parity import Output
 from icot_perf.measuring.progress import Progress
-from icot_perf.measuring.turns import PlannedTurn
+from icot_perf.planning.turns import TurnPlan
 from icot_perf.records.runs import Reading, Sample
 from icot_perf.store import RunWriter
 
@@ -26,11 +26,11 @@ from icot_perf.store import RunWriter
 class TurnInProgress:
     """Contenders are known by their index in the turn. One that fails is given up, and the others go on."""
 
-    def __init__(self, index: int, plan: PlannedTurn, writer: RunWriter, bench: Bench, progress: Progress) -> None:
+    def __init__(self, index: int, plan: TurnPlan, writer: RunWriter, bench: Device, progress: Progress) -> None:
         self._index, self._plan, self._writer, self._bench, self._progress = index, plan, writer, bench, progress
         self._settings = writer.manifest.study.settings
         self._turn = writer.manifest.turns[index]
-        self._live: dict[int, Contestant] = {}
+        self._live: dict[int, LoadedRow] = {}
         self._outputs: dict[tuple[str, str], list[Output]] = {}
 
     def measure(self, earlier: Sequence[Sample]) -> None:
@@ -44,16 +44,16 @@ class TurnInProgress:
 
     def _set_up(self) -> None:
         loaded: Loaded = {}
-        for position, (seat, contender) in enumerate(zip(self._plan.seats, self._turn.contenders, strict=True)):
-            if contender.failure is None:
-                self._stage(f"preparing {contender.label} on {contender.engine}")
+        for position, (seat, record) in enumerate(zip(self._plan.seats, self._turn.rows, strict=True)):
+            if record.failure is None:
+                self._stage(f"preparing {record.label} on {record.engine}")
                 with self._giving_up(position):
-                    contestant = Contestant(seat, self._plan.ready, self._settings, self._bench, loaded)
+                    contestant = LoadedRow(seat, self._plan.ready, self._settings, self._bench, loaded)
                     self._update(position, setup_s=contestant.setup_s, parity_before=contestant.opening_parity())
                     self._live[position] = contestant
-                if self._turn.rounds_done and (failure := self._turn.contenders[position].failure):
+                if self._turn.rounds_done and (failure := self._turn.rows[position].failure):
                     # It has run here before, so the cause will pass, and giving it up would cost its rounds.
-                    raise RunError(f"{contender.label!r} cannot be set up again. {failure} {self._way_on()}")
+                    raise RunError(f"{record.label!r} cannot be set up again. {failure} {self._way_on()}")
         self._commit()
         for position, contestant in list(self._live.items()):
             with self._giving_up(position):
@@ -77,9 +77,9 @@ class TurnInProgress:
         turn, positions = self._turn, list(self._live)
         samples, readings = [], []
         for position in (positions[place] for place in round_order(len(positions), number)):
-            contestant, contender = self._live[position], turn.contenders[position]
+            contestant, record = self._live[position], turn.rows[position]
             entrant = contestant.entrant
-            key = (turn.group, turn.task, contender.label, contender.engine, self._index, number)
+            key = (turn.group, turn.task, record.label, record.engine, self._index, number)
             before = self._bench.snapshot()
             with self._giving_up(position):
                 requests = entrant.requests[examples.start : examples.stop]
@@ -95,9 +95,9 @@ class TurnInProgress:
     def _close(self) -> None:
         self._stage("checking outputs and probing")
         for position, contestant in list(self._live.items()):
-            contender = self._turn.contenders[position]
+            record = self._turn.rows[position]
             with self._giving_up(position):
-                timed = self._outputs[contender.label, contender.engine]
+                timed = self._outputs[record.label, record.engine]
                 self._update(position, **contestant.probe(), parity_after=contestant.closing_parity(timed))
         self._turn = replace(self._turn, finished=True)
         self._commit()
@@ -118,7 +118,7 @@ class TurnInProgress:
                     torch.cuda.synchronize(self._bench.device)
                 except RuntimeError:
                     self._commit()  # so that the next process leaves this row out
-                    found = f"{self._turn.contenders[position].label!r} failed, and took the device with it"
+                    found = f"{self._turn.rows[position].label!r} failed, and took the device with it"
                     raise RunError(f"{found}. {_explain(error)} {self._way_on()}") from error
 
     def _way_on(self) -> str:
@@ -129,9 +129,9 @@ class TurnInProgress:
             self._outputs.setdefault((sample.label, sample.engine), []).append(Output(sample.example, sample.token_ids))
 
     def _update(self, position: int, **fields: Any) -> None:
-        contenders = list(self._turn.contenders)
-        contenders[position] = replace(contenders[position], **fields)
-        self._turn = replace(self._turn, contenders=tuple(contenders))
+        records = list(self._turn.rows)
+        records[position] = replace(records[position], **fields)
+        self._turn = replace(self._turn, rows=tuple(records))
 
     def _commit(self, samples: Sequence[Sample] = (), readings: Sequence[Reading] = ()) -> None:
         turns = list(self._writer.manifest.turns)

@@ -17,18 +17,18 @@ from icot_perf.analysis import trace_events
 from icot_perf.commands import notify
 from icot_perf.engines.runner import Request, Runner
 from icot_perf.errors import InputError
+from icot_perf.machine.bandwidth import read_bandwidth
+from icot_perf.machine.device import Device, open_device
+from icot_perf.machine.environment import describe_environment
 from icot_perf.measuring import probes, resuming
-from icot_perf.measuring.bandwidth import read_bandwidth
-from icot_perf.measuring.contestant import Contestant
-from icot_perf.measuring.devices import Bench, open_bench
-from icot_perf.measuring.entrants import ReadyGroup
-from icot_perf.measuring.environment import describe_environment
-from icot_perf.measuring.run import measure, seat_study
-from icot_perf.measuring.turns import Seat, describe_turn
+from icot_perf.measuring.loaded_row import LoadedRow
 from icot_perf.models.architectures import ARCHITECTURES, unsupported
 from icot_perf.models.network import Network
 from icot_perf.models.weights import Copier
-from icot_perf.records.runs import Contender, Manifest, Trace
+from icot_perf.planning.rows import PreparedGroup
+from icot_perf.planning.turns import PlannedRow, describe_turn
+from icot_perf.profile.run import measure, seat_study
+from icot_perf.records.runs import Manifest, RowRecord, Trace
 from icot_perf.records.study import Settings, Study
 
 __all__ = ["measure_and_trace", "trace_on"]
@@ -50,11 +50,11 @@ def measure_and_trace(study: Study, folder: Path) -> None:
         measure(study, folder)
     if study.settings.trace:
         gc.collect()
-        with open_bench(study.settings) as bench:
+        with open_device(study.settings) as bench:
             trace_on(bench, folder)
 
 
-def trace_on(bench: Bench, folder: Path) -> None:
+def trace_on(bench: Device, folder: Path) -> None:
     """Load each row of a finished run again, one at a time, and add its trace."""
     with store.hold(folder):
         manifest = store.read_manifest(folder)
@@ -67,50 +67,50 @@ def trace_on(bench: Bench, folder: Path) -> None:
         writer = store.RunWriter(folder, manifest)
         bandwidth = cache(lambda: read_bandwidth(bench.device))
         for index, (plan, turn) in enumerate(zip(plans, manifest.turns, strict=True)):
-            for place, (seat, contender) in enumerate(zip(plan.seats, turn.contenders, strict=True)):
-                if contender.awaits_trace:
-                    notify(f"Tracing {contender.label} on {contender.engine}")
-                    name = re.sub(r"[^A-Za-z0-9]+", "-", f"{index}-{place}-{contender.label[:40]}-{contender.engine}")
+            for place, (seat, record) in enumerate(zip(plan.seats, turn.rows, strict=True)):
+                if record.awaits_trace:
+                    notify(f"Tracing {record.label} on {record.engine}")
+                    name = re.sub(r"[^A-Za-z0-9]+", "-", f"{index}-{place}-{record.label[:40]}-{record.engine}")
                     path = folder / _FOLDER / f"{name}.json.gz"
-                    traced = _with_trace(contender, seat, plan.ready, settings, bench, path, bandwidth)
+                    traced = _with_trace(record, seat, plan.ready, settings, bench, path, bandwidth)
                     writer.commit(_with_contender(writer.manifest, index, place, traced))
                     gc.collect()
     _traced.append(folder)
 
 
-def _with_contender(manifest: Manifest, index: int, place: int, contender: Contender) -> Manifest:
+def _with_contender(manifest: Manifest, index: int, place: int, record: RowRecord) -> Manifest:
     turn = manifest.turns[index]
-    turn = replace(turn, contenders=(*turn.contenders[:place], contender, *turn.contenders[place + 1 :]))
+    turn = replace(turn, rows=(*turn.rows[:place], record, *turn.rows[place + 1 :]))
     return replace(manifest, turns=(*manifest.turns[:index], turn, *manifest.turns[index + 1 :]))
 
 
 def _with_trace(
-    contender: Contender,
-    seat: Seat,
-    ready: ReadyGroup,
+    record: RowRecord,
+    seat: PlannedRow,
+    ready: PreparedGroup,
     settings: Settings,
-    bench: Bench,
+    bench: Device,
     path: Path,
     bandwidth: Callable[[], float],
-) -> Contender:
-    if contender.interpreted:
-        return replace(contender, trace_unavailable="the kernels ran in Triton's interpreter")
+) -> RowRecord:
+    if record.interpreted:
+        return replace(record, trace_unavailable="the kernels ran in Triton's interpreter")
     try:
         measured = bandwidth()  # before the row takes its memory
-        contestant = Contestant(seat, ready, settings, bench, {})
+        contestant = LoadedRow(seat, ready, settings, bench, {})
         contestant.warm_up()
         requests = probes.probe_order(seat.entrant.requests)[:TRACE_EXAMPLES]
-        trace = _record(contestant.runner, requests, contender.hidden_passes > 0, bench.device, path)
+        trace = _record(contestant.runner, requests, record.hidden_passes > 0, bench.device, path)
     except (OSError, RuntimeError, MemoryError, ValueError) as error:  # the timed rounds stand without a trace
-        return replace(contender, trace_unavailable=f"{type(error).__name__}: {' '.join(str(error).split())[:500]}")
+        return replace(record, trace_unavailable=f"{type(error).__name__}: {' '.join(str(error).split())[:500]}")
     if trace is None:
         path.unlink()
         hint = "; CUPTI may be missing, in use by another tool, or not permitted" if bench.device.type == "cuda" else ""
-        return replace(contender, trace_unavailable=f"the profiler recorded no work on the device{hint}")
-    step_ns = contender.phases.decode_step_ns if contender.phases else None
+        return replace(record, trace_unavailable=f"the profiler recorded no work on the device{hint}")
+    step_ns = record.phases.decode_step_ns if record.phases else None
     step_bytes = _bytes_per_token(seat.entrant.checkpoint.network, getattr(torch, ready.dtype))
     achieved = 1e9 * step_bytes / step_ns if step_bytes and step_ns else None
-    return replace(contender, trace=replace(trace, achieved_bytes_per_s=achieved, measured_bytes_per_s=measured))
+    return replace(record, trace=replace(trace, achieved_bytes_per_s=achieved, measured_bytes_per_s=measured))
 
 
 def _record(

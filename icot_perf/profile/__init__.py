@@ -38,11 +38,11 @@ def profile(
     folder = Path("runs", f"{datetime.now():%Y%m%d-%H%M%S}-{secrets.token_hex(2)}") if out is None else Path(out)
 
     from icot_perf.analysis.summary import summarize
-    from icot_perf.measuring.processes import measure_in_processes
+    from icot_perf.launching.processes import measure_in_processes
     from icot_perf.store import read_run
 
     if sbatch is not None:
-        from icot_perf.measuring.jobs import launch  # imports torch
+        from icot_perf.launching.jobs import launch  # imports torch
 
         report = summarize(launch(resolved.study, sbatch, folder))
         return replace(report, finished=report.finished and len(report.runs) == len(resolved.study.groups))

@@ -105,8 +105,8 @@ def _sbatch_option(text: str) -> tuple[str, str | bool]:
 
 
 def _print_plan(study: Study, sbatch: dict[str, Any] | None, json: bool) -> None:
-    from icot_perf.measuring.dry_run import plan_lines, plan_study
-    from icot_perf.measuring.jobs import plan_launch
+    from icot_perf.launching.jobs import plan_launch
+    from icot_perf.planning.dry_run import plan_lines, plan_study
 
     plan = plan_study(study) if sbatch is None else plan_launch(study, sbatch)
     print(msgspec.json.encode(plan).decode() if json else "\n".join(map(printable, plan_lines(plan))))

@@ -1,16 +1,19 @@
 """The three files of a run folder: `Manifest` is run.json, `Sample` a line of samples.jsonl, `Reading` of gpu.jsonl.
 
-A *contender* is one row on one engine. A *turn* is the contenders of one group that are in memory together and share
+A *record* is one row on one engine. A *turn* is the records of one group that are in memory together and share
 rounds. Most groups need one turn; where there are more, the baseline is measured in each.
 """
 
 from typing import Literal, NamedTuple
+
+from msgspec import field
 
 from icot_perf.records import Record
 from icot_perf.records.conditions import Environment, Snapshot
 from icot_perf.records.study import Dtype, Rule, Study
 
 StopReason = Literal["eos", "cap", "context", "assumed"]  # assumed: a timing-only row reached the gold's length
+Tiles = dict[str, dict[str, bool | int | str]]  # the fields of tuned tiles, by the key of their shape
 
 
 class Sample(Record):
@@ -35,7 +38,7 @@ class Sample(Record):
 
 
 class Reading(Record):
-    """Conditions before and after one contender's share of one attempt at a round. Every attempt is stored."""
+    """Conditions before and after one row's share of one attempt at a round. Every attempt is stored."""
 
     group: str
     task: str
@@ -88,7 +91,7 @@ class Parity(Record):
     allowed_logit_error: float
 
 
-class Contender(Record):
+class RowRecord(Record):
     """One row on one engine, with its settings resolved and what was learnt of it outside the rounds."""
 
     label: str
@@ -136,7 +139,7 @@ class Turn(Record):
     data_sha256: str
     examples: int
     rounds: int
-    contenders: tuple[Contender, ...]
+    rows: tuple[RowRecord, ...] = field(name="contenders")
     rounds_done: int = 0
     finished: bool = False  # all rounds, the closing parity check and the probes are done
 
@@ -158,7 +161,7 @@ class Manifest(Record):
 
     @property
     def awaits_trace(self) -> bool:
-        return self.study.settings.trace and any(one.awaits_trace for turn in self.turns for one in turn.contenders)
+        return self.study.settings.trace and any(one.awaits_trace for turn in self.turns for one in turn.rows)
 
 
 class Run(NamedTuple):

@@ -18,9 +18,7 @@ def gather(report: Report, runs: Sequence[Run]) -> list[Evidence]:
     """In the report's order. A baseline that ran in several turns is shown, as in the table, by its first sound one."""
     found: dict[tuple[str, ...], Measurement] = {}
     for run in runs:
-        for one in sorted(measurements(run), key=lambda one: one.contender.failure is not None):
-            found.setdefault(
-                (run.folder, one.turn.group, one.turn.task, one.contender.label, one.contender.engine), one
-            )
+        for one in sorted(measurements(run), key=lambda one: one.record.failure is not None):
+            found.setdefault((run.folder, one.turn.group, one.turn.task, one.record.label, one.record.engine), one)
     rows = with_table_notes(report).rows
     return [Evidence(row, found[row.run, row.group, row.task, row.label, row.engine]) for row in rows]

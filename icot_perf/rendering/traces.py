@@ -17,15 +17,15 @@ def trace_lines(folder: Path) -> Iterator[str]:
     manifest = read_manifest(folder)
     on_cpu = manifest.environment.device == "cpu"
     for turn in manifest.turns:
-        for contender in turn.contenders:
-            name = f"Trace of {contender.label} ({', '.join(filter(None, (turn.group, turn.task, contender.engine)))})"
-            if contender.trace:
+        for record in turn.rows:
+            name = f"Trace of {record.label} ({', '.join(filter(None, (turn.group, turn.task, record.engine)))})"
+            if record.trace:
                 yield ""
-                yield printable(f"{name}: {folder / contender.trace.file}")
-                yield from _summary(contender.trace, on_cpu)
-            elif contender.trace_unavailable:
+                yield printable(f"{name}: {folder / record.trace.file}")
+                yield from _summary(record.trace, on_cpu)
+            elif record.trace_unavailable:
                 yield ""
-                yield printable(f"{name} is unavailable: {contender.trace_unavailable}.")
+                yield printable(f"{name} is unavailable: {record.trace_unavailable}.")
 
 
 def _summary(trace: Trace, on_cpu: bool) -> Iterator[str]:

@@ -7,7 +7,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from icot_perf.errors import InputError
-from icot_perf.records.runs import Contender, Run, Sample, Turn
+from icot_perf.records.runs import RowRecord, Run, Sample, Turn
 from icot_perf.records.study import Rule
 from icot_perf.score.counts import Counts, RowScore, Score
 from icot_perf.store import find_runs, read_run
@@ -36,26 +36,26 @@ def _rows(run: Run, rule: Rule | None, marker: str | None) -> Iterator[RowScore]
         samples[sample.turn, sample.label, sample.engine][sample.example] = sample
     seen = set()
     for index, turn in enumerate(run.manifest.turns):
-        for contender in turn.contenders:
-            key = turn.group, turn.task, contender.label, contender.engine
+        for record in turn.rows:
+            key = turn.group, turn.task, record.label, record.engine
             if key in seen:  # a baseline is measured again in each turn, on the same examples
                 continue
             seen.add(key)
-            own = samples[index, contender.label, contender.engine].values()
+            own = samples[index, record.label, record.engine].values()
             row = RowScore(
                 n=len(own),
-                rule=rule or contender.rule,
-                marker=contender.marker if marker is None else marker,
+                rule=rule or record.rule,
+                marker=record.marker if marker is None else marker,
                 run=run.folder,
                 group=turn.group,
                 task=turn.task,
-                label=contender.label,
-                engine=contender.engine,
-                is_baseline=contender.label == turn.baseline,
-                notes=tuple(_notes(turn, contender, len(own))),
+                label=record.label,
+                engine=record.engine,
+                is_baseline=record.label == turn.baseline,
+                notes=tuple(_notes(turn, record, len(own))),
             )
-            scorable = own and not contender.timing_only and contender.failure is None
-            yield _counted(row, own, contender.last_marker) if scorable else row
+            scorable = own and not record.timing_only and record.failure is None
+            yield _counted(row, own, record.last_marker) if scorable else row
 
 
 def _counted(row: RowScore, samples: Iterable[Sample], last_marker: bool) -> RowScore:
@@ -74,13 +74,13 @@ def _outcome(sample: Sample, rule: Rule, marker: str, last_marker: bool) -> str:
     return "unparsed" if verdict.answer is None else "wrong"
 
 
-def _notes(turn: Turn, contender: Contender, measured: int) -> Iterator[str]:
-    if contender.failure is not None:
-        yield f"Failed, so it has no accuracy: {contender.failure}"
+def _notes(turn: Turn, record: RowRecord, measured: int) -> Iterator[str]:
+    if record.failure is not None:
+        yield f"Failed, so it has no accuracy: {record.failure}"
     elif not turn.finished:
         yield f"Unfinished: {measured} of {turn.examples} examples are measured."
-    if contender.timing_only:
+    if record.timing_only:
         yield "Timing-only: its lengths are assumed, and it has no accuracy."
     if turn.generated:
         yield "The examples are generated, not a published test set."
-    yield from contender.notices
+    yield from record.notices

@@ -83,7 +83,7 @@ def faults(launch: Launch, code: MachineCode, capability: int) -> list[str]:
     if "weight" in launch.arguments and not _weight_loads_are_wide(launch, code):
         found.append("loads weights in less than 128 bits")
     if any(opcode.startswith("HGMMA") for opcode in code.instructions):
-        # Our left operands are in registers, and under Triton 3.6.0 the next iteration overwrites them too early.
+        # With a left operand in registers, Triton 3.6.0 lets the next iteration overwrite it too early.
         found.append("has an asynchronous product (wgmma)")
     if launch.pdl:
         found += _pdl_faults(code)
@@ -96,9 +96,9 @@ def _weight_loads_are_wide(launch: Launch, code: MachineCode) -> bool:
     if "STACK" in arguments:  # a matvec, whose weights carry their hint
         values = arguments["STACK"] * arguments["ROWS"] * arguments["K"]
         pattern = r"LDG\.E\." + {"evict_first": "EF", "evict_last": "EL"}[arguments["EVICTION"]] + r"\.128"
-    else:  # a matmul, whose weights are copied to shared memory once for each stage of its pipeline
-        values = arguments["OUTPUTS"] * arguments["DEPTH"] * launch.stages
-        pattern = r"LDGSTS.*\.128"
+    else:  # a matmul, whose weights are copied to shared memory once for each stage of its pipeline, if it loops
+        values = arguments["OUTPUTS"] * min(arguments["DEPTH"] * (launch.stages - 1), arguments["SPAN"])
+        pattern = r"LDG.*\.128"
     share = values * (1 + arguments["GATED"]) * arguments["weight"].element_size() / (32 * launch.warps)
     return bool(16 * sum(bool(re.match(pattern, opcode)) for opcode in code.instructions) >= share)
 

@@ -14,6 +14,9 @@ from icot_kernels.matmul import MatmulTile
 from icot_kernels.matvec import MatvecTile
 from icot_kernels.operands import Attention, Linear
 
+SPANS = (32, 64, 128, 256, 2**31 - 1)  # a step's attention has a tile for each of these numbers of positions
+ROW_BUCKETS = (16, 32, 64, 128)  # and a prompt's products one for each of these numbers of rows, the last for all more
+
 _SMS = 132  # an H100's
 _WIDE_LOAD_BYTES = 16
 _LARGE_WIDTH = 2048  # from here on, a model's prompt goes to cuBLAS

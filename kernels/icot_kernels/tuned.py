@@ -1,6 +1,8 @@
 """Tiles that were found fastest on a card, by shape. Any other shape follows the default rules."""
 
+import itertools
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -8,7 +10,7 @@ from icot_kernels.attend import AttendTile
 from icot_kernels.matmul import MatmulTile
 from icot_kernels.matvec import MatvecTile
 from icot_kernels.operands import Attention, Linear
-from icot_kernels.tiles import GpuTiles
+from icot_kernels.tiles import ROW_BUCKETS, SPANS, GpuTiles
 
 SHIPPED = Path(__file__).with_name("tuned.json")
 
@@ -34,17 +36,31 @@ class TunedTiles(GpuTiles):
         return self._tuned(f"matvec {_shape(linear)}", super().matvec(linear))
 
     def matmul(self, linear: Linear, rows: int) -> MatmulTile:
-        bucket = next((f"up to {most}" for most in (16, 32, 64) if rows <= most), "over 64")
-        return self._tuned(f"matmul {_shape(linear)}, {bucket} rows", super().matmul(linear, min(rows, 128)))
+        bucket = next((most for most in ROW_BUCKETS if rows <= most), ROW_BUCKETS[-1])
+        key = f"matmul {_shape(linear)}, {_range(bucket, ROW_BUCKETS)} rows"
+        return self._tuned(key, super().matmul(linear, bucket))
 
     def attend(self, attention: Attention, element_size: int, span: int) -> AttendTile:
         heads = f"{attention.heads}/{attention.kv_heads}x{attention.head_size}"
-        key = f"attend {heads} {8 * element_size}-bit, {f'up to {span}' if span <= 256 else 'over 256'} positions"
+        key = f"attend {heads} {8 * element_size}-bit, {_range(span, SPANS)} positions"
         return self._tuned(key, super().attend(attention, element_size, span))
+
+    def use_all(self, linears: Sequence[Linear], attention: Attention, head: Linear) -> None:
+        """Ask for every tile that a model of such blocks can need."""
+        for linear in (*linears, head):
+            self.matvec(linear)
+        for span in SPANS:
+            self.attend(attention, head.weight.element_size(), span)
+        for rows, linear in itertools.product(ROW_BUCKETS, linears):
+            self.matmul(linear, rows)
 
     def _tuned(self, key: str, default: SomeTile) -> SomeTile:
         self.used[key] = tile = default._replace(**self._entries.get(key, {}))
         return tile
+
+
+def _range(bucket: int, buckets: Sequence[int]) -> str:
+    return f"over {buckets[-2]}" if bucket == buckets[-1] else f"up to {bucket}"
 
 
 def _shape(linear: Linear) -> str:

@@ -70,4 +70,4 @@ def test_the_interval_covers_under_drift_and_unequal_rounds(rounds, drift, unequ
 
 
 def test_a_fixed_order_would_not_cover_under_drift():
-    assert coverage(rounds=10, drift=0.1, unequal=False, order=lambda contenders, _: range(contenders)) < 0.9
+    assert coverage(rounds=10, drift=0.1, unequal=False, order=lambda records, _: range(records)) < 0.9

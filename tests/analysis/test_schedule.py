@@ -16,10 +16,10 @@ def test_two_rows_alternate():
     assert [round_order(2, index) for index in range(4)] == [[0, 1], [1, 0], [1, 0], [0, 1]]
 
 
-@pytest.mark.parametrize("contenders", range(1, 8))
-def test_the_order_is_balanced(contenders):
-    orders = [round_order(contenders, index) for index in range(2 * contenders)]
-    for contender in range(contenders):
-        places = [order.index(contender) for order in orders]
-        assert sorted(places) == sorted(2 * list(range(contenders)))
-        assert {sum(places[index : index + 2]) for index in range(0, len(places), 2)} == {contenders - 1}
+@pytest.mark.parametrize("rows", range(1, 8))
+def test_the_order_is_balanced(rows):
+    orders = [round_order(rows, index) for index in range(2 * rows)]
+    for record in range(rows):
+        places = [order.index(record) for order in orders]
+        assert sorted(places) == sorted(2 * list(range(rows)))
+        assert {sum(places[index : index + 2]) for index in range(0, len(places), 2)} == {rows - 1}

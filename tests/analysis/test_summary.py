@@ -141,7 +141,7 @@ def test_turns_divide_by_their_own_baseline_which_is_listed_once_in_the_studys_o
 def test_a_row_that_failed_midway_has_no_figures():
     run = make_run()
     (one,) = run.manifest.turns
-    one = replace(one, contenders=(replace(one.contenders[0], failure="Out of memory."), one.contenders[1]))
+    one = replace(one, rows=(replace(one.rows[0], failure="Out of memory."), one.rows[1]))
     model, baseline = summarize([run._replace(manifest=replace(run.manifest, turns=(one,)))]).rows
     assert (stated(model), model.n, model.failure) == (set(), 0, "Out of memory.")
     assert "Out of memory." in notes(model)["failed"]

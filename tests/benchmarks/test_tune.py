@@ -97,7 +97,7 @@ def test_a_written_table_reaches_the_launches_and_the_record(tmp_path):
 
 
 def test_real_trials_time_whole_steps_and_check_parity(device, tmp_path, monkeypatch):
-    entrant = ready_workloads("random:tiny", "float32", [(2, 2)], 1)[0].entrants[0]
+    entrant = ready_workloads("random:tiny", "float32", [(2, 2)], 1)[0].rows[0]
     trials = CardTrials(entrant, torch.float32, device, pdl=False)
     entries = {key: {"rows": 128, "chunk": 64} for key in trials.tiles({}) if key.startswith("matvec")}
     monkeypatch.setattr("benchmarks.tune._CALLS", 1)
@@ -112,7 +112,7 @@ def test_compiling_prunes_what_would_spill():
 import torch
 from benchmarks.tune import CardTrials
 from benchmarks.workloads import ready_workloads
-entrant = ready_workloads("random:gpt2", "bfloat16", [(2, 2)], 1)[0].entrants[0]
+entrant = ready_workloads("random:gpt2", "bfloat16", [(2, 2)], 1)[0].rows[0]
 trials = CardTrials(entrant, torch.bfloat16, torch.device("cpu"), pdl=True)
 for tile in ({}, {"rows": 32, "warps": 1}, {"rows": 16, "warps": 16, "stack": 4}):
     print(trials.objection({"matvec 768>2304 16-bit layernorm": tile}))

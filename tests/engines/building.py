@@ -3,7 +3,7 @@
 import torch
 
 from icot_perf.engines import ENGINES
-from icot_perf.engines.runner import Job
+from icot_perf.engines.runner import Workload
 from icot_perf.models.layouts import open_checkpoint
 from tests import tiny
 
@@ -26,15 +26,15 @@ def think_in_latents(model, prompt):
     decoder.append(torch.cat([decoder.embed(decoder.logits().argmax(dim=-1)), decoder.embed(3)]))
 
 
-def job_for(prompts, new_tokens, think=think_plainly, extra_positions=0, banned_id=None):
+def workload_for(prompts, new_tokens, think=think_plainly, extra_positions=0, banned_id=None):
     lengths = frozenset(map(len, prompts))
-    return Job(think, banned_id, lengths, extra_positions, new_tokens, max(lengths) + extra_positions + new_tokens)
+    return Workload(think, banned_id, lengths, extra_positions, new_tokens, max(lengths) + extra_positions + new_tokens)
 
 
-def runner_for(engine_name, network, job, device, dtype=torch.float32):
+def runner_for(engine_name, network, workload, device, dtype=torch.float32):
     engine = ENGINES[engine_name](device)
     assert engine.obstacle([network], dtype) is None
-    return engine.runner([engine.load(network, dtype)], {}, job)
+    return engine.runner([engine.load(network, dtype)], {}, workload)
 
 
 def prompt_of(length):

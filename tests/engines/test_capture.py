@@ -26,7 +26,7 @@ from icot_perf.errors import RunError
 from icot_perf.methods.method import Model, Prompt
 from icot_perf.models.layouts import open_checkpoint
 from tests import tiny
-from tests.engines.building import job_for, network_of, prompt_of, runner_for, think_in_latents
+from tests.engines.building import network_of, prompt_of, runner_for, think_in_latents, workload_for
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="on a card, test_contract.py replays real graphs")
 fast_engines = pytest.mark.parametrize("engine", ["compiled", "triton"])
@@ -77,23 +77,23 @@ def uncompiled():
         yield
 
 
-def decoder_for(engine, network, job, device, launch):
+def decoder_for(engine, network, workload, device, launch):
     weights = TritonEngine(device).load(network, torch.float32)
     if engine == "compiled":
-        return CompiledDecoder(weights, job)
-    return TritonDecoder(weights, job, InterpreterTiles(), False, launch)
+        return CompiledDecoder(weights, workload)
+    return TritonDecoder(weights, workload, InterpreterTiles(), False, launch)
 
 
-def taped(engine, network, job):
+def taped(engine, network, workload):
     tape = Tape()
-    return GraphRunner([decoder_for(engine, network, job, CPU, tape.launch)], {}, job, tape)
+    return GraphRunner([decoder_for(engine, network, workload, CPU, tape.launch)], {}, workload, tape)
 
 
 @fast_engines
 def test_one_recording_serves_every_prompt_and_step(engine, tmp_path):
     network, module = network_of("gpt2", tmp_path)
     prompts = [prompt_of(30), prompt_of(5), prompt_of(7), prompt_of(29)]
-    runner = taped(engine, network, job_for(prompts, 5))
+    runner = taped(engine, network, workload_for(prompts, 5))
     for prompt in prompts:
         tokens = tiny.greedy(module, prompt, 5)
         assert runner.generate(Request(prompt, 5, 0, 0)) == tokens
@@ -108,8 +108,8 @@ def test_one_recording_serves_every_prompt_and_step(engine, tmp_path):
 def test_hidden_passes_are_inside_the_recording(engine, tmp_path):
     network, _ = network_of("mistral", tmp_path)
     prompts = [prompt_of(5), prompt_of(8)]
-    job = job_for(prompts, 3, think_in_latents, extra_positions=3)
-    runner, reference = taped(engine, network, job), runner_for("hf", network, job, CPU)
+    workload = workload_for(prompts, 3, think_in_latents, extra_positions=3)
+    runner, reference = taped(engine, network, workload), runner_for("hf", network, workload, CPU)
     for prompt in prompts:
         assert runner.generate(Request(prompt, 3, 0, 0)) == reference.generate(Request(prompt, 3, 0, 0))
 
@@ -122,7 +122,7 @@ def think_on_the_host(model, prompt):
 @fast_engines
 def test_a_planted_host_read_gives_wrong_tokens(engine, tmp_path):
     network, module = network_of("gpt2", tmp_path)
-    runner = taped(engine, network, job_for([prompt_of(5), prompt_of(8)], 3, think_on_the_host))
+    runner = taped(engine, network, workload_for([prompt_of(5), prompt_of(8)], 3, think_on_the_host))
     assert runner.generate(Request(prompt_of(8), 3, 0, 0)) == tiny.greedy(module, prompt_of(8), 3)
     assert runner.generate(Request(prompt_of(5), 3, 0, 0)) != tiny.greedy(module, prompt_of(5), 3)
 
@@ -131,8 +131,8 @@ def test_a_planted_host_read_gives_wrong_tokens(engine, tmp_path):
 @pytest.mark.parametrize("think", [think_in_latents, think_on_the_host])
 def test_no_phase_reads_a_value_on_the_host(engine, think, tmp_path):
     """Meta tensors have no values, so any way of reading one fails: the planted read too."""
-    meta, job = torch.device("meta"), job_for([prompt_of(8)], 3, think, extra_positions=3)
-    decoder = decoder_for(engine, network_of("qwen3", tmp_path)[0], job, meta, lambda launch: None)
+    meta, workload = torch.device("meta"), workload_for([prompt_of(8)], 3, think, extra_positions=3)
+    decoder = decoder_for(engine, network_of("qwen3", tmp_path)[0], workload, meta, lambda launch: None)
     ids, length, limits, outbox = (torch.empty(size, dtype=torch.int32, device=meta) for size in (8, 1, 3, 3))
     planted = pytest.raises(NotImplementedError, match="meta tensor")
     with planted if think is think_on_the_host else contextlib.nullcontext():
@@ -144,14 +144,14 @@ def test_no_phase_reads_a_value_on_the_host(engine, think, tmp_path):
 
 def test_steps_at_different_positions_make_the_same_launches(tmp_path):
     network, _ = network_of("gpt2", tmp_path)
-    job, seen = job_for([prompt_of(5)], 3), []
+    workload, seen = workload_for([prompt_of(5)], 3), []
 
     def note(launch):
         values = [value.data_ptr() if isinstance(value, torch.Tensor) else value for value in launch.arguments.values()]
         seen.append((launch.kernel, launch.grid, values))
         launch.run()
 
-    runner = GraphRunner([decoder_for("triton", network, job, CPU, note)], {}, job, graphs.Capturer(CPU))
+    runner = GraphRunner([decoder_for("triton", network, workload, CPU, note)], {}, workload, graphs.Capturer(CPU))
     runner.generate(Request(prompt_of(5), 3, 0, 0))
     assert seen[-12:] == seen[-24:-12]
 
@@ -164,8 +164,8 @@ def test_five_launches_a_layer_and_two_a_token(shape, layers):
 
 
 def test_a_device_that_posts_nothing_ends_in_an_error(tmp_path, monkeypatch):
-    job = job_for([prompt_of(5)], 2)
-    decoder = decoder_for("triton", network_of("gpt2", tmp_path)[0], job, CPU, lambda launch: None)
+    workload = workload_for([prompt_of(5)], 2)
+    decoder = decoder_for("triton", network_of("gpt2", tmp_path)[0], workload, CPU, lambda launch: None)
     monkeypatch.setattr(graphs, "TOKEN_TIMEOUT_S", 0.01)
     with pytest.raises(RunError, match="gave no token"):
-        GraphRunner([decoder], {}, job, graphs.Capturer(CPU)).generate(Request(prompt_of(5), 2, 0, 0))
+        GraphRunner([decoder], {}, workload, graphs.Capturer(CPU)).generate(Request(prompt_of(5), 2, 0, 0))

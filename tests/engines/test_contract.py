@@ -10,7 +10,7 @@ from icot_perf.measuring.clock import time_calls
 from icot_perf.measuring.parity import record_output
 from icot_perf.models.layouts import open_checkpoint
 from tests import tiny
-from tests.engines.building import job_for, network_of, prompt_of, runner_for, think_in_latents
+from tests.engines.building import network_of, prompt_of, runner_for, think_in_latents, workload_for
 
 pytest.importorskip("triton")
 
@@ -34,7 +34,7 @@ def generate(runner, prompt, count, eos_id=0, eos_count=0):
 def test_greedy_tokens_also_past_a_sliding_window(engine, architecture, device, tmp_path):
     network, module = network_of(architecture, tmp_path)
     prompts = [prompt_of(14), prompt_of(3)]  # the second starts inside each window and ends beyond it
-    runner = runner_for(engine, network, job_for(prompts, 9), device)
+    runner = runner_for(engine, network, workload_for(prompts, 9), device)
     for prompt, count in zip(prompts, (2, 9), strict=True):
         assert generate(runner, prompt, count) == tiny.greedy(module, prompt, count)
 
@@ -43,7 +43,7 @@ def test_greedy_tokens_also_past_a_sliding_window(engine, architecture, device, 
 def test_any_prompt_length_up_to_the_end_of_the_context(engine, device, tmp_path):
     network, module = network_of("gpt2", tmp_path)
     prompts = [prompt_of(length) for length in (126, 1, 31, 32, 65, 2)]
-    runner = runner_for(engine, network, job_for(prompts, 2), device)
+    runner = runner_for(engine, network, workload_for(prompts, 2), device)
     for prompt in prompts:
         assert generate(runner, prompt, 2) == tiny.greedy(module, prompt, 2)
 
@@ -51,7 +51,7 @@ def test_any_prompt_length_up_to_the_end_of_the_context(engine, device, tmp_path
 @pytest.mark.parametrize("engine", ["hf", "compiled"] + ["triton"] * torch.cuda.is_available())
 def test_a_long_output_crosses_every_span(engine, device, tmp_path):
     network, module = network_of("gpt2", tmp_path)
-    runner = runner_for(engine, network, job_for([prompt_of(5)], 123), device)
+    runner = runner_for(engine, network, workload_for([prompt_of(5)], 123), device)
     assert generate(runner, prompt_of(5), 123) == tiny.greedy(module, prompt_of(5), 123)
 
 
@@ -62,7 +62,7 @@ def test_it_stops_at_the_nth_eos_or_at_the_cap(engine, device, tmp_path):
     tokens = tiny.greedy(module, prompt, 5)
     eos = tokens[0]
     assert tokens.count(eos) == 2
-    runner = runner_for(engine, network, job_for([prompt], 5), device)
+    runner = runner_for(engine, network, workload_for([prompt], 5), device)
     assert generate(runner, prompt, 5, eos, 1) == tokens[:1]
     assert generate(runner, prompt, 5, eos, 2) == tokens[: tokens.index(eos, 1) + 1]
     assert generate(runner, prompt, 4, eos, 3) == tokens[:4]
@@ -73,7 +73,7 @@ def test_it_stops_at_the_nth_eos_or_at_the_cap(engine, device, tmp_path):
 def test_a_banned_id_gives_way_to_the_runner_up(engine, device, tmp_path):
     network, module = network_of("gpt2", tmp_path)
     best, second = module(torch.tensor([prompt_of(4)])).logits[0, -1].topk(2).indices.tolist()
-    runner = runner_for(engine, network, job_for([prompt_of(4)], 1, banned_id=best), device)
+    runner = runner_for(engine, network, workload_for([prompt_of(4)], 1, banned_id=best), device)
     assert generate(runner, prompt_of(4), 1) == [second]
 
 
@@ -81,9 +81,9 @@ def test_a_banned_id_gives_way_to_the_runner_up(engine, device, tmp_path):
 @pytest.mark.parametrize("architecture", ["gpt2", "mistral"])
 def test_every_primitive_agrees_with_the_reference(engine, architecture, device, tmp_path):
     network, _ = network_of(architecture, tmp_path)
-    job = job_for([prompt_of(9)], 3, think_in_latents, extra_positions=3)
+    workload = workload_for([prompt_of(9)], 3, think_in_latents, extra_positions=3)
     found, expected = (
-        record_output(runner_for(name, network, job, device), 0, Request(prompt_of(9), 3, 0, 0))
+        record_output(runner_for(name, network, workload, device), 0, Request(prompt_of(9), 3, 0, 0))
         for name in (engine, "hf")
     )
     assert found.tokens == expected.tokens
@@ -102,7 +102,7 @@ def test_every_primitive_agrees_with_the_reference(engine, architecture, device,
 def test_16_bit_logits_are_within_twice_the_error_of_transformers(engine, architecture, dtype, device, tmp_path):
     network, module = network_of(architecture, tmp_path)
     prompt = prompt_of(11)
-    runner = runner_for(engine, network, job_for([prompt], 4), device, dtype)
+    runner = runner_for(engine, network, workload_for([prompt], 4), device, dtype)
     output = record_output(runner, 0, Request(prompt, 4, 0, 0))
     ids = torch.tensor([[*prompt, *output.tokens[:-1]]])
     rounded = module.to(dtype)(ids).logits[0, -4:].float()
@@ -115,7 +115,7 @@ def test_a_nan_is_an_error_and_not_a_token(engine, device, tmp_path):
     module = tiny.model()
     module.transformer.wpe.weight[5] = torch.nan
     network = open_checkpoint(str(tiny.save(module, tmp_path))).network
-    runner = runner_for(engine, network, job_for([prompt_of(4)], 4), device)
+    runner = runner_for(engine, network, workload_for([prompt_of(4)], 4), device)
     with pytest.raises(RunError, match="generated token 2 are NaN"):
         generate(runner, prompt_of(4), 4)
 
@@ -135,7 +135,7 @@ def test_a_compile_inside_the_clock_is_an_error():
 @pytest.mark.skipif(torch.cuda.is_available(), reason="on a card the compiled code is captured")
 def test_rows_of_one_shape_share_compiled_code(device, tmp_path):
     first, second = (network_of("gpt2", tmp_path / str(seed), seed=seed) for seed in (0, 1))
-    runner_for("compiled", first[0], job_for([prompt_of(5)], 3), device)
+    runner_for("compiled", first[0], workload_for([prompt_of(5)], 3), device)
     with torch.compiler.set_stance("fail_on_recompile"):
-        runner = runner_for("compiled", second[0], job_for([prompt_of(40)], 50), device)
+        runner = runner_for("compiled", second[0], workload_for([prompt_of(40)], 50), device)
     assert generate(runner, prompt_of(40), 4) == tiny.greedy(second[1], prompt_of(40), 4)

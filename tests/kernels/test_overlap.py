@@ -17,7 +17,7 @@ from icot_perf.engines import triton_decoder
 from icot_perf.engines.graphs import Capturer, GraphRunner
 from icot_perf.engines.runner import Request
 from icot_perf.engines.triton import TritonEngine
-from tests.engines.building import job_for, network_of, think_in_latents
+from tests.engines.building import network_of, think_in_latents, workload_for
 from tests.kernels.planting import planted
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="needs the interpreter")
@@ -82,13 +82,13 @@ class Watcher:
         return store
 
 
-def watch(monkeypatch, tmp_path, architecture, tiles, **job):
+def watch(monkeypatch, tmp_path, architecture, tiles, **workload):
     """Steps follow one another with nothing between them, which is harsher than separate graphs."""
     watcher, device = Watcher(monkeypatch), torch.device("cpu")
     weights = TritonEngine(device).load(network_of(architecture, tmp_path)[0], torch.float32)
-    job = job_for([(5, 6, 7)], 3, **job)
-    decoder = triton_decoder.TritonDecoder(weights, job, tiles, pdl=True, launch=watcher.launch)
-    GraphRunner([decoder], {}, job, Capturer(device)).generate(Request((5, 6, 7), 3, 0, 0))
+    workload = workload_for([(5, 6, 7)], 3, **workload)
+    decoder = triton_decoder.TritonDecoder(weights, workload, tiles, pdl=True, launch=watcher.launch)
+    GraphRunner([decoder], {}, workload, Capturer(device)).generate(Request((5, 6, 7), 3, 0, 0))
     return watcher
 
 

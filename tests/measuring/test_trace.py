@@ -32,7 +32,7 @@ def test_a_trace_follows_the_finished_run_and_goes_on_after_an_interruption(tmp_
 
     profile(out=tmp_path, trace=True, **OPTIONS)
     after = store.read_run(tmp_path)
-    (row,) = after.manifest.turns[0].contenders
+    (row,) = after.manifest.turns[0].rows
     assert after.samples == before.samples
     marks = Counter(
         event["name"] for event in json.loads(gzip.decompress((tmp_path / row.trace.file).read_bytes()))["traceEvents"]
@@ -55,6 +55,6 @@ def test_an_empty_trace_is_unavailable(tmp_path, monkeypatch):
 
     monkeypatch.setattr(torch.profiler.profile, "export_chrome_trace", export_nothing)
     (result,) = profile(out=tmp_path, trace=True, **OPTIONS).rows
-    (row,) = store.read_manifest(tmp_path).turns[0].contenders
+    (row,) = store.read_manifest(tmp_path).turns[0].rows
     assert (row.trace, result.n, result.failure) == (None, 4, None)
     assert "unavailable: the profiler recorded no work" in "\n".join(trace_lines(tmp_path))

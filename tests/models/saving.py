@@ -5,8 +5,8 @@ import json
 import torch
 
 from icot_perf.engines.hf import HfEngine
-from icot_perf.measuring.entrants import prepare
 from icot_perf.models.network import load_module
+from icot_perf.planning.rows import prepare
 from icot_perf.records.study import Group, Row, Settings, Study
 from tests import tiny
 
@@ -47,13 +47,15 @@ def assert_same_model(checkpoint, module):
 
 def entrant(model, task="mult:2", limit=2, **row):
     group = Group("", "task", str(task), (Row("row", str(model), **row),))
-    return prepare(Study(Settings(limit=limit), (group,)))[0].entrants[0]
+    return prepare(Study(Settings(limit=limit), (group,)))[0].rows[0]
 
 
 def generate(entrant):
     engine, checkpoint = HfEngine(CPU), entrant.checkpoint
     extras = {name: stored.read().float() for name, stored in checkpoint.extras.items()}
-    runner = engine.runner([engine.load(each, torch.float32) for each in checkpoint.networks], extras, entrant.job())
+    runner = engine.runner(
+        [engine.load(each, torch.float32) for each in checkpoint.networks], extras, entrant.workload()
+    )
     return [runner.generate(request) for request in entrant.requests]
 
 

@@ -39,8 +39,8 @@ def pose_as_compiled(monkeypatch, change_weights=None, change_tokens=None):
                 change_weights(module)
             return module
 
-        def runner(self, loaded, extras, job):
-            runner = super().runner(loaded, extras, job)
+        def runner(self, loaded, extras, workload):
+            runner = super().runner(loaded, extras, workload)
             runner.__class__ = Runner
             return runner
 
@@ -62,9 +62,9 @@ def test_the_real_kernels_pass_and_a_wrong_one_stops_the_run(checkpoint, tmp_pat
 
     (row,) = run(checkpoint, tmp_path / "right", "triton", dtype=dtype, limit=1).rows
     assert (row.n, row.examples_per_s, row.latency_p50_ms) == (1, None, None)
-    contender = read_manifest(tmp_path / "right").turns[0].contenders[0]
-    assert 0 < contender.parity_before.logit_error <= contender.parity_before.allowed_logit_error
-    assert contender.parity_after.tokens == 3
+    record = read_manifest(tmp_path / "right").turns[0].rows[0]
+    assert 0 < record.parity_before.logit_error <= record.parity_before.allowed_logit_error
+    assert record.parity_after.tokens == 3
 
     monkeypatch.setattr(
         triton_decoder, "attend", planted(tmp_path, "attend", "query = SCALE *", "query = 2 * SCALE *").attend
@@ -108,4 +108,4 @@ def test_a_tie_may_go_either_way(tmp_path, monkeypatch):
     module.lm_head.weight[256] = 0
     pose_as_compiled(monkeypatch, change_tokens=lambda tokens: [*tokens[:-1], tokens[-1] ^ 128])
     assert run(tiny.save(module, tmp_path / "twins"), tmp_path / "run").rows[0].n == 4
-    assert read_manifest(tmp_path / "run").turns[0].contenders[0].parity_after.near_ties == 4
+    assert read_manifest(tmp_path / "run").turns[0].rows[0].parity_after.near_ties == 4

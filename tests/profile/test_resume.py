@@ -12,8 +12,8 @@ from msgspec.structs import replace
 
 from icot_perf import InputError, RunError, store
 from icot_perf.engines.hf import HfEngine
+from icot_perf.machine.device import Device
 from icot_perf.measuring import contestant, rounds
-from icot_perf.measuring.devices import Bench
 from icot_perf.profile import profile
 from icot_perf.report import report
 from tests import tiny
@@ -139,7 +139,7 @@ def test_turns_stay_as_they_were_cut_and_a_finished_one_is_not_loaded_again(stud
     tiny.save(tiny.model(seed=2), study.parent / "third")
     study.write_text(study.read_text() + '[[groups.rows]]\nlabel = "third"\nmodel = "./third"\nmax_new_tokens = 4\n')
     with monkeypatch.context() as patch:
-        patch.setattr(Bench, "free_bytes", lambda _: 2.6 * 4 * tiny.model().num_parameters())
+        patch.setattr(Device, "free_bytes", lambda _: 2.6 * 4 * tiny.model().num_parameters())
         interrupt(study, out, at_call=14)
     load, loads = HfEngine.load, []
     monkeypatch.setattr(HfEngine, "load", lambda *arguments: loads.append(1) or load(*arguments))

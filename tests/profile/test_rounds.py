@@ -8,13 +8,13 @@ import torch
 
 from icot_perf.analysis.summary import summarize
 from icot_perf.errors import RunError
+from icot_perf.machine.device import Device
+from icot_perf.machine.nvml import open_card
 from icot_perf.measuring import clock, probes
-from icot_perf.measuring.devices import Bench
-from icot_perf.measuring.nvml import open_card
-from icot_perf.measuring.run import measure_on
+from icot_perf.profile.run import measure_on
 from icot_perf.store import read_run
 from icot_perf.studies.options import resolve_study
-from tests.measuring.nvml_stand_in import CUDA_UUID, GPU_IS_LOST, NOT_SUPPORTED, THERMAL_SLOWDOWN, Fails, stand_in
+from tests.machine.nvml_stand_in import CUDA_UUID, GPU_IS_LOST, NOT_SUPPORTED, THERMAL_SLOWDOWN, Fails, stand_in
 
 STATES_PER_ATTEMPT = 4  # before and after each of two rows
 
@@ -31,7 +31,7 @@ def run(folder, **options):
     pair = {"model": "random:tiny", "baseline": "random:tiny", "task": "synthetic:3:2", "limit": 12, "rounds": 6}
     study = resolve_study(None, pair | {"engines": "hf"} | options).study
     with closing(open_card(CUDA_UUID)) as card:
-        measure_on(Bench(torch.device("cpu"), card), study, folder / "run")
+        measure_on(Device(torch.device("cpu"), card), study, folder / "run")
     stored = read_run(folder / "run")
     return stored, summarize([stored]).rows[1]
 
@@ -58,7 +58,7 @@ def test_both_rows_take_the_same_examples_in_balanced_order(nvml, tmp_path):
     assert {reading.after.card.sm_clock_mhz for reading in stored.readings} == {1965}
     assert (row.n, row.valid_rounds, stored.manifest.environment.card.uuid) == (12, 6, f"GPU-{CUDA_UUID}")
     assert row.joules_per_example > 0
-    assert stored.manifest.turns[0].contenders[1].phases.decode_step_ns > 0
+    assert stored.manifest.turns[0].rows[1].phases.decode_step_ns > 0
 
 
 def test_a_passing_throttle_is_measured_again(nvml, tmp_path, capsys):
@@ -104,7 +104,7 @@ def test_a_failing_query_is_null_with_its_reason(nvml, tmp_path):
     stored, row = run(tmp_path)
     assert row.speed_normalized > 0
     assert row.joules_per_example is None
-    assert "supported" in stored.manifest.turns[0].contenders[1].joules_unavailable.lower()
+    assert "supported" in stored.manifest.turns[0].rows[1].joules_unavailable.lower()
 
 
 def test_a_lost_card_ends_the_run_and_keeps_its_rounds(nvml, tmp_path):

@@ -43,7 +43,7 @@ def model_gb():
 def test_rows_that_do_not_fit_together_each_meet_the_baseline(study, model_gb, tmp_path):
     result = profile(study, out=tmp_path, memory_gb=2.6 * model_gb)
     run = store.read_run(tmp_path)
-    assert [[one.label for one in turn.contenders] for turn in run.manifest.turns] == [["a", "base"], ["base", "b"]]
+    assert [[one.label for one in turn.rows] for turn in run.manifest.turns] == [["a", "base"], ["base", "b"]]
     assert [(row.label, row.n) for row in result.rows] == [(label, 6) for label in LABELS]
 
     def latency_ns(label, turn):

@@ -4,7 +4,7 @@ from msgspec.structs import replace
 from icot_perf.errors import InputError
 from icot_perf.records import FORMAT_VERSION
 from icot_perf.records.conditions import Environment
-from icot_perf.records.runs import Contender, Manifest, Sample, Turn
+from icot_perf.records.runs import Manifest, RowRecord, Sample, Turn
 from icot_perf.records.study import Settings, Study
 from icot_perf.score import score
 from icot_perf.score.command import command
@@ -14,8 +14,8 @@ RIGHT, WRONG = ("#### 18", "eos"), ("#### 3", "eos")
 
 
 def row(label, *outputs, **settings):
-    """A contender with its outputs, each a text and a stop reason. Every gold is 18."""
-    contender = Contender(
+    """A record with its outputs, each a text and a stop reason. Every gold is 18."""
+    record = RowRecord(
         label=label,
         engine="hf",
         method="icot-si",
@@ -33,7 +33,7 @@ def row(label, *outputs, **settings):
         prompts_sha256="",
         engine_settings={},
     )
-    return replace(contender, **settings), outputs
+    return replace(record, **settings), outputs
 
 
 def store(folder, *turns, finished=True, rejected=None):

@@ -2,8 +2,8 @@ from pathlib import Path
 
 import pytest
 
-from icot_perf.measuring.dry_run import plan_study
 from icot_perf.methods import METHODS
+from icot_perf.planning.dry_run import plan_study
 from icot_perf.studies.files import read_study
 from icot_perf.studies.options import resolve_study
 

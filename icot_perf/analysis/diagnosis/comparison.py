@@ -120,9 +120,9 @@ def _notes(runs: Sequence[Run], rows: Sequence[RowComparison]) -> Iterator[str]:
     for run in runs:
         if not run.manifest.finished:
             yield f"{run.folder} is unfinished: only whole rounds count, and they may lack the closing parity check."
-        for contender in (contender for turn in run.manifest.turns for contender in turn.contenders):
-            if contender.trace_unavailable:
-                yield f"The trace of {contender.label} in {run.folder} is unavailable: {contender.trace_unavailable}."
-    traced = [any(one.trace for turn in run.manifest.turns for one in turn.contenders) for run in runs]
+        for record in (record for turn in run.manifest.turns for record in turn.rows):
+            if record.trace_unavailable:
+                yield f"The trace of {record.label} in {run.folder} is unavailable: {record.trace_unavailable}."
+    traced = [any(one.trace for turn in run.manifest.turns for one in turn.rows) for run in runs]
     if any(traced) and not all(traced):
         yield "Some runs have no traces. Naming a kernel takes --trace on both sides."

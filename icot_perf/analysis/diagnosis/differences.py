@@ -43,7 +43,7 @@ def _versions(process: Process) -> dict[str, object]:
 
 
 def _of_the_row(*fields: str) -> Callable[[Process], dict[str, object]]:
-    return lambda process: {field: getattr(process.row.contender, field) for field in fields}
+    return lambda process: {field: getattr(process.row.record, field) for field in fields}
 
 
 _SETTINGS = ("method", "prompt", "marker", "last_marker", "eos_count", "max_new_tokens", "rule", "timing_only")
@@ -52,7 +52,7 @@ _ASPECTS = (
     _Aspect(
         "engine",
         "Another engine, or engine setting",
-        lambda one: {"engine": one.row.contender.engine, **one.row.contender.engine_settings},
+        lambda one: {"engine": one.row.record.engine, **one.row.record.engine_settings},
         "Give both sides the same --engine; `auto` says why it passed one over.",
     ),
     _Aspect("dtype", "Another dtype", _of_the_row("dtype"), "Give both sides the same --dtype."),
@@ -77,7 +77,7 @@ _ASPECTS = (
     _Aspect(
         "weights",
         "Other weights",
-        lambda one: {"weights and config": one.row.contender.weights_sha256[:12]},
+        lambda one: {"weights and config": one.row.record.weights_sha256[:12]},
         "Measure both checkpoints as rows of one study.",
     ),
     _Aspect(
@@ -97,7 +97,7 @@ _ASPECTS = (
     _Aspect(
         "name",
         "Another name",
-        lambda one: {"group": one.row.turn.group, "task": one.row.turn.task, "label": one.row.contender.label},
+        lambda one: {"group": one.row.turn.group, "task": one.row.turn.task, "label": one.row.record.label},
         "Check that these are meant to be the same row.",
     ),
 )

@@ -112,7 +112,7 @@ def _doubts(match: Match, latency: LatencyChange | None) -> Iterator[Finding]:
 def _why_untimed(match: Match) -> str:
     for age, side in (("new", match.new), ("old", match.old)):
         if not side.timed:
-            if any(process.row.contender.interpreted for process in side.processes):
+            if any(process.row.record.interpreted for process in side.processes):
                 return f"The {age} row ran in Triton's interpreter."
             return f"The {age} row has too few valid rounds for a speed."
     return "No example is in a valid round of every run."

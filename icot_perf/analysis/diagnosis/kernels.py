@@ -58,7 +58,7 @@ def kernel_findings(
 
 
 def _times(side: Side) -> dict[str, _Time]:
-    traces = [trace for process in side.timed if (trace := process.row.contender.trace)]
+    traces = [trace for process in side.timed if (trace := process.row.record.trace)]
     examples, steps = sum(trace.examples for trace in traces), sum(trace.steps for trace in traces)
     totals: dict[str, Counter[str]] = defaultdict(Counter)
     for kernel in (kernel for trace in traces for kernel in trace.kernels):

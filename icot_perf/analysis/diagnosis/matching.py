@@ -41,7 +41,7 @@ class Side:
     @property
     def failure(self) -> str | None:
         """Only if the row failed in every run."""
-        failures = [process.row.contender.failure for process in self.processes]
+        failures = [process.row.record.failure for process in self.processes]
         return failures[0] if all(failures) else None
 
     def mean(self, examples: Sequence[int], quantity: Callable[[Sample], float]) -> float:
@@ -116,7 +116,7 @@ def _rows(runs: Sequence[Run]) -> _Rows:
     for run in runs:
         chosen: dict[Place, Measurement] = {}
         for row in measurements(run):  # a baseline can be in several turns, which are still one process
-            place = Place(row.turn.group, row.turn.task, row.contender.label, row.contender.engine)
+            place = Place(row.turn.group, row.turn.task, row.record.label, row.record.engine)
             if place not in chosen or (row.timed, len(row.samples)) > (chosen[place].timed, len(chosen[place].samples)):
                 chosen[place] = row
         for place, row in chosen.items():
@@ -129,7 +129,7 @@ def _keys(rows: _Rows) -> dict[Place, list[Hashable]]:
     engines = Counter(place[:3] for place in rows)
     keys: dict[Place, list[Hashable]] = {}
     for place, processes in rows.items():
-        contender = processes[0].row.contender
+        record = processes[0].row.record
         engine = place.engine if engines[place[:3]] > 1 else None
         keys[place] = [
             place,
@@ -138,7 +138,7 @@ def _keys(rows: _Rows) -> dict[Place, list[Hashable]]:
             (place.task, place.label, engine),
             (place.group, place.label, processes[0].row.turn.data_sha256, engine),
             (place.label, engine),
-            (place.task, contender.method, contender.weights_sha256, engine),
+            (place.task, record.method, record.weights_sha256, engine),
         ]
     return keys
 
@@ -171,7 +171,7 @@ def _align(row: Measurement, reference: Measurement) -> dict[int, Sample]:
         return same
     golds_agree = all(sample.gold == reference.samples[example].gold for example, sample in in_place.items())
     telling = len({sample.gold for sample in in_place.values()}) > 2
-    no_questions = row.contender.synthetic_ids and reference.contender.synthetic_ids
+    no_questions = row.record.synthetic_ids and reference.record.synthetic_ids
     return in_place if golds_agree and (telling or no_questions) else {}
 
 

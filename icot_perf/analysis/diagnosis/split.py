@@ -29,7 +29,7 @@ class Cost(NamedTuple):
 
 
 def cost_of(side: Side, examples: Sequence[int]) -> Cost:
-    probed = [phases for process in side.timed if (phases := process.row.contender.phases)]
+    probed = [phases for process in side.timed if (phases := process.row.record.phases)]
 
     def mean_ms(field: str) -> float | None:
         known = [value for phases in probed if (value := getattr(phases, field)) is not None]
@@ -39,7 +39,7 @@ def cost_of(side: Side, examples: Sequence[int]) -> Cost:
         side.mean(examples, lambda sample: len(sample.prompt_ids)),
         side.mean(examples, lambda sample: len(sample.token_ids) - 1),
         side.mean(examples, is_capped),
-        side.timed[0].row.contender.hidden_passes,
+        side.timed[0].row.record.hidden_passes,
         *map(mean_ms, ("prefill_ns", "hidden_ns", "decode_step_ns", "host_ns")),
     )
 
@@ -92,7 +92,7 @@ def phase_findings(
 ) -> Iterator[Finding]:
     """`named_ms` is what findings on single kernels already hold of each part."""
     slower = "Slower" if change_ms > 0 else "Faster"
-    traced = all(any(one.row.contender.trace for one in side.timed) for side in (match.old, match.new))
+    traced = all(any(one.row.record.trace for one in side.timed) for side in (match.old, match.new))
     look = "Open both traces in Perfetto, and look between the kernels of this phase." if traced else _TRACE
     passes = f"{old.hidden_passes} → {new.hidden_passes} hidden passes take"
     phases = [

@@ -8,11 +8,11 @@ import pytest
 
 from icot_perf.analysis.validity import round_faults
 from icot_perf.errors import RunError
-from icot_perf.measuring.nvml import open_card
+from icot_perf.machine.nvml import open_card
 from icot_perf.records.conditions import Card, CardState, HostState, Snapshot
 from icot_perf.records.runs import Reading
-from tests.measuring import nvml_stand_in as fake
-from tests.measuring.nvml_stand_in import CUDA_UUID, Fails, stand_in
+from tests.machine import nvml_stand_in as fake
+from tests.machine.nvml_stand_in import CUDA_UUID, Fails, stand_in
 
 HEALTHY = CardState(1965, 2600, 0, 6_000_000_000, 5_000_000_000, 250_000, 260_000, 700_000, 7_000_000_000, 50, 0, 0)
 STATE_FIELDS = [field for field in CardState.__struct_fields__ if field != "unavailable"]
@@ -186,5 +186,5 @@ def test_a_scripted_throttle_spoils_its_round_and_no_other(nvml, script, fault):
 
 
 def test_it_loads_without_torch():
-    code = "import sys, icot_perf.measuring.nvml; print('torch' in sys.modules)"
+    code = "import sys, icot_perf.machine.nvml; print('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "False\n"

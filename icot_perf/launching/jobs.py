@@ -14,9 +14,9 @@ from icot_perf.commands import notify
 from icot_perf.engines import ENGINES
 from icot_perf.errors import InputError, RunError
 from icot_perf.measuring import resuming, slurm
-from icot_perf.measuring.dry_run import Plan, plan_jobs
-from icot_perf.measuring.entrants import ReadyGroup, prepare
 from icot_perf.measuring.trace import measure_and_trace
+from icot_perf.planning.dry_run import Plan, plan_jobs
+from icot_perf.planning.rows import PreparedGroup, prepare
 from icot_perf.records import FORMAT_VERSION
 from icot_perf.records.runs import Manifest, Run
 from icot_perf.records.study import Settings, Study
@@ -92,7 +92,7 @@ def _done(manifest: Manifest | None) -> bool:
 
 
 def _submit(
-    folder: Path, jobs: store.Jobs, groups: Sequence[ReadyGroup], options: slurm.SbatchOptions
+    folder: Path, jobs: store.Jobs, groups: Sequence[PreparedGroup], options: slurm.SbatchOptions
 ) -> dict[str, str]:
     """Gives the jobs to wait for, each with the name of its folder."""
     store.write_jobs(folder, jobs)

@@ -5,7 +5,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from icot_perf.measuring.host import host_state
+from icot_perf.machine.host import host_state
 
 on_procfs = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 

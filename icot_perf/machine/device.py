@@ -9,13 +9,13 @@ import psutil
 import torch
 
 from icot_perf.errors import InputError
-from icot_perf.measuring.host import host_state
-from icot_perf.measuring.nvml import CardReader, open_card
+from icot_perf.machine.host import host_state
+from icot_perf.machine.nvml import CardReader, open_card
 from icot_perf.records.conditions import Snapshot
 from icot_perf.records.study import Settings
 
 
-class Bench(NamedTuple):
+class Device(NamedTuple):
     """The device that a run measures on."""
 
     device: torch.device
@@ -32,7 +32,7 @@ class Bench(NamedTuple):
 
 
 @contextmanager
-def open_bench(settings: Settings) -> Iterator[Bench]:
+def open_device(settings: Settings) -> Iterator[Device]:
     """Take the device and the thread count, and give both back afterwards."""
     device = _find_device(settings.device)
     with ExitStack() as stack:
@@ -44,7 +44,7 @@ def open_bench(settings: Settings) -> Iterator[Bench]:
             stack.enter_context(torch.cuda.device(device))
             torch.zeros(1, device=device)  # so that NVML already counts this process
             card = stack.enter_context(closing(open_card(str(torch.cuda.get_device_properties(device).uuid))))
-        yield Bench(device, card)
+        yield Device(device, card)
 
 
 def _find_device(name: str) -> torch.device:

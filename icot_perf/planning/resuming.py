@@ -7,8 +7,8 @@ from typing import Any
 import msgspec
 
 from icot_perf.errors import InputError
-from icot_perf.measuring.entrants import ReadyGroup
-from icot_perf.measuring.turns import PlannedTurn, Seat
+from icot_perf.planning.rows import PreparedGroup
+from icot_perf.planning.turns import PlannedRow, TurnPlan
 from icot_perf.records.conditions import Environment
 from icot_perf.records.runs import Manifest, Turn
 from icot_perf.records.study import Study
@@ -29,33 +29,35 @@ def check_study(folder: Path, stored: Study, study: Study) -> None:
     _require_same(folder, "the study", stored, study)
 
 
-def check_inputs(folder: Path, stored: Manifest, ready: ReadyGroup) -> None:
+def check_inputs(folder: Path, stored: Manifest, ready: PreparedGroup) -> None:
     """The checks that need no device."""
-    entrants = {entrant.row.label: entrant for entrant in ready.entrants}
+    entrants = {entrant.row.label: entrant for entrant in ready.rows}
     for turn in _turns_of(stored, ready):
         _require_same(folder, f"the data of {turn.task}", turn.data_sha256[:12], ready.task.sha256()[:12])
-        for was in turn.contenders:
+        for was in turn.rows:
             now = entrants[was.label]
             _require_same(folder, f"the weights of {was.label!r}", was.weights_sha256[:12], now.checkpoint.sha256[:12])
             _require_same(folder, f"the prompts of {was.label!r}", was.prompts_sha256[:12], now.prompts_sha256()[:12])
 
 
-def _turns_of(stored: Manifest, ready: ReadyGroup) -> list[Turn]:
+def _turns_of(stored: Manifest, ready: PreparedGroup) -> list[Turn]:
     return [turn for turn in stored.turns if (turn.group, turn.task) == (ready.group.label, ready.group.task)]
 
 
-def stored_turns(folder: Path, stored: Manifest, seated: Sequence[tuple[ReadyGroup, list[Seat]]]) -> list[PlannedTurn]:
+def stored_turns(
+    folder: Path, stored: Manifest, seated: Sequence[tuple[PreparedGroup, list[PlannedRow]]]
+) -> list[TurnPlan]:
     """The turns as they were first cut, whatever memory is free now."""
     plans = []
     for ready, seats in seated:
         check_inputs(folder, stored, ready)
         turns = _turns_of(stored, ready)
-        engines = {contender.engine for turn in turns for contender in turn.contenders}
+        engines = {record.engine for turn in turns for record in turn.rows}
         _require_same(
             folder, "the engine", " and ".join(sorted(engines)), " and ".join(sorted({s.engine for s in seats}))
         )
         by_name = {(seat.entrant.row.label, seat.engine): seat for seat in seats}
-        plans += [PlannedTurn(ready, tuple(by_name[c.label, c.engine] for c in turn.contenders)) for turn in turns]
+        plans += [TurnPlan(ready, tuple(by_name[c.label, c.engine] for c in turn.rows)) for turn in turns]
     return plans
 
 
@@ -63,7 +65,7 @@ def check_unchanged(folder: Path, stored: Manifest, environment: Environment, tu
     _require_same(folder, "the device", _device(stored.environment), _device(environment))
     _require_same(folder, "a library", _software(stored.environment), _software(environment))
     for old, new in zip(stored.turns, turns, strict=True):
-        for was, now in zip(old.contenders, new.contenders, strict=True):
+        for was, now in zip(old.rows, new.rows, strict=True):
             _require_same(folder, f"the file of the method {was.method}", was.method_sha256, now.method_sha256)
             for field in ("interpreted", "engine_settings", "hidden_passes", "marker", "last_marker", "rule"):
                 _require_same(folder, f"the {field} of {was.label!r}", getattr(was, field), getattr(now, field))

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from icot_perf.measuring.environment import describe_environment
+from icot_perf.machine.environment import describe_environment
 from icot_perf.records.conditions import Card, Environment
 
 CPU = torch.device("cpu")
@@ -29,7 +29,7 @@ def test_tf32_is_read_without_a_warning_however_it_was_set():
     """In a process of its own, since torch's flags cannot be put back."""
     code = """
 import json, warnings, torch
-from icot_perf.measuring.environment import describe_environment
+from icot_perf.machine.environment import describe_environment
 
 def show():
     with warnings.catch_warnings(action="error"):

@@ -12,7 +12,7 @@ from typing import cast, get_args
 
 import msgspec
 
-from icot_perf.engines.runner import Job, Request
+from icot_perf.engines.runner import Request, Workload
 from icot_perf.errors import InputError
 from icot_perf.methods import find_method
 from icot_perf.methods.method import Method
@@ -28,7 +28,7 @@ _GOLD_SAMPLE = 200
 
 
 @dataclass(frozen=True, eq=False)
-class Entrant:
+class PreparedRow:
     """One row on one task."""
 
     row: Row
@@ -39,9 +39,9 @@ class Entrant:
     requests: tuple[Request, ...]
     cut_short: frozenset[int]  # the timing-only examples whose gold is longer than the row's cap
 
-    def job(self) -> Job:
+    def workload(self) -> Workload:
         extra = self.footprint.extra_positions
-        return Job(
+        return Workload(
             self.method.think,
             self.method.banned_id,
             frozenset(len(request.prompt_ids) for request in self.requests),
@@ -67,14 +67,14 @@ class Entrant:
 
 
 @dataclass(frozen=True, eq=False)
-class ReadyGroup:
+class PreparedGroup:
     group: Group
     task: Task
     dtype: Dtype
-    entrants: tuple[Entrant, ...]
+    entrants: tuple[PreparedRow, ...]
 
 
-def prepare(study: Study) -> list[ReadyGroup]:
+def prepare(study: Study) -> list[PreparedGroup]:
     """Everything that can be wrong with the input shows here, the cheapest checks first."""
     settings = study.settings
     read_task, opener = cache(load_task), cache(open_checkpoint)
@@ -86,7 +86,7 @@ def prepare(study: Study) -> list[ReadyGroup]:
         for row in group.rows:
             with _naming(group, row):
                 entrants.append(_entrant(row, methods[row.method], task, opener, settings.seed))
-        ready.append(ReadyGroup(group, task, group.dtype or _stored_dtype(entrants), tuple(entrants)))
+        ready.append(PreparedGroup(group, task, group.dtype or _stored_dtype(entrants), tuple(entrants)))
     return ready
 
 
@@ -102,7 +102,7 @@ def row_name(group: str, task: str, label: str) -> str:
     return f"Row {label!r} ({', '.join(filter(None, (group, task)))})"
 
 
-def _entrant(row: Row, kind: type[Method], task: Task, opener: Callable[..., Checkpoint], seed: int) -> Entrant:
+def _entrant(row: Row, kind: type[Method], task: Task, opener: Callable[..., Checkpoint], seed: int) -> PreparedRow:
     for setting in METHOD_SETTINGS:
         if getattr(row, setting) is not None and setting not in kind.takes:
             raise InputError(f"The method {row.method} has no use for {setting}. Remove it, or choose another method.")
@@ -136,7 +136,7 @@ def _entrant(row: Row, kind: type[Method], task: Task, opener: Callable[..., Che
                 f"{context - room} and the output needs {needed}. Shorten it, or use a model with a longer context."
             )
         requests.append(Request(prompt, min(wanted, room), method.eos_id, 0 if timing_only else method.eos_count))
-    return Entrant(row, checkpoint, method, footprint, timing_only, tuple(requests), frozenset(cut_short))
+    return PreparedRow(row, checkpoint, method, footprint, timing_only, tuple(requests), frozenset(cut_short))
 
 
 @contextmanager
@@ -181,7 +181,7 @@ def _gold_length(method: Method, example: Example) -> int:
         return len(tokenizer.encode(tokenizer.eos + method.gold_output(example), start=False)) - before
 
 
-def _stored_dtype(entrants: list[Entrant]) -> Dtype:
+def _stored_dtype(entrants: list[PreparedRow]) -> Dtype:
     stored = {
         str(entrant.checkpoint.dtype).removeprefix("torch."): entrant.row.label
         for entrant in entrants

@@ -11,13 +11,13 @@ from msgspec.structs import replace
 from icot_perf import store
 from icot_perf.commands import notify
 from icot_perf.errors import ParityError
+from icot_perf.machine.device import Device, open_device
+from icot_perf.machine.environment import describe_environment
 from icot_perf.measuring import resuming
-from icot_perf.measuring.devices import Bench, open_bench
-from icot_perf.measuring.entrants import ReadyGroup, prepare
-from icot_perf.measuring.environment import describe_environment
 from icot_perf.measuring.progress import show_progress
 from icot_perf.measuring.rounds import TurnInProgress
-from icot_perf.measuring.turns import PlannedTurn, Seat, describe_turn, seat_group, split_into_turns
+from icot_perf.planning.rows import PreparedGroup, prepare
+from icot_perf.planning.turns import PlannedRow, TurnPlan, describe_turn, seat_group, split_into_turns
 from icot_perf.records import FORMAT_VERSION
 from icot_perf.records.runs import Manifest
 from icot_perf.records.study import Study
@@ -25,11 +25,11 @@ from icot_perf.records.study import Study
 
 def measure(study: Study, folder: Path) -> None:
     """Start a run in the folder, or go on with the one that is there."""
-    with open_bench(study.settings) as bench:
+    with open_device(study.settings) as bench:
         measure_on(bench, study, folder)
 
 
-def measure_on(bench: Bench, study: Study, folder: Path) -> None:
+def measure_on(bench: Device, study: Study, folder: Path) -> None:
     if folder.exists():  # refuse now what would be refused later
         with store.hold(folder) as stored:
             if stored is not None:
@@ -54,20 +54,20 @@ def measure_on(bench: Bench, study: Study, folder: Path) -> None:
         _measure_turns(plans, store.RunWriter(folder, manifest), bench)
 
 
-def seat_study(study: Study, bench: Bench) -> list[tuple[ReadyGroup, list[Seat]]]:
+def seat_study(study: Study, bench: Device) -> list[tuple[PreparedGroup, list[PlannedRow]]]:
     say_once = cache(notify)
     return [(ready, seat_group(ready, study.settings, bench, say_once)) for ready in prepare(study)]
 
 
-def cut_turns(study: Study, seated: Sequence[tuple[ReadyGroup, list[Seat]]], bench: Bench) -> list[PlannedTurn]:
+def cut_turns(study: Study, seated: Sequence[tuple[PreparedGroup, list[PlannedRow]]], bench: Device) -> list[TurnPlan]:
     return [turn for ready, seats in seated for turn in split_into_turns(ready, seats, study.settings, bench)]
 
 
-def _measure_turns(plans: Sequence[PlannedTurn], writer: store.RunWriter, bench: Bench) -> None:
+def _measure_turns(plans: Sequence[TurnPlan], writer: store.RunWriter, bench: Device) -> None:
     earlier = store.read_run(writer.folder).samples
     turns = writer.manifest.turns
     try:
-        with show_progress(sum(turn.examples * len(turn.contenders) for turn in turns)) as progress:
+        with show_progress(sum(turn.examples * len(turn.rows) for turn in turns)) as progress:
             for index, plan in enumerate(plans):
                 if not turns[index].finished:
                     TurnInProgress(index, plan, writer, bench, progress).measure(earlier)

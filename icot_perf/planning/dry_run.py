@@ -3,15 +3,15 @@
 from collections.abc import Iterator, Sequence
 
 from icot_perf.analysis.schedule import round_examples
-from icot_perf.measuring.devices import open_bench
-from icot_perf.measuring.entrants import ReadyGroup
-from icot_perf.measuring.run import cut_turns, seat_study
-from icot_perf.measuring.turns import PlannedTurn, Seat
+from icot_perf.machine.device import open_device
+from icot_perf.planning.rows import PreparedGroup
+from icot_perf.planning.turns import PlannedRow, TurnPlan
+from icot_perf.profile.run import cut_turns, seat_study
 from icot_perf.records import Record
 from icot_perf.records.study import Study
 
 
-class PlannedRow(Record):
+class RowPreview(Record):
     group: str
     task: str
     label: str
@@ -33,37 +33,37 @@ class PlannedRow(Record):
 
 class Plan(Record):
     device: str
-    rows: tuple[PlannedRow, ...]
+    rows: tuple[RowPreview, ...]
     sbatch: tuple[str, ...] | None = None  # the options of each job, if there are jobs
 
 
 def plan_study(study: Study) -> Plan:
-    with open_bench(study.settings) as bench:
+    with open_device(study.settings) as bench:
         turns = cut_turns(study, seat_study(study, bench), bench)
     return Plan(str(bench.device), _rows(turns, study))
 
 
-def plan_jobs(study: Study, groups: Sequence[ReadyGroup], sbatch: Sequence[str]) -> Plan:
+def plan_jobs(study: Study, groups: Sequence[PreparedGroup], sbatch: Sequence[str]) -> Plan:
     """Only a job meets the device, so engines stand as they were asked for, and no group is cut into turns yet."""
     engines = dict.fromkeys(study.settings.engines)
     turns = [
-        PlannedTurn(ready, tuple(Seat(entrant, engine) for entrant in ready.entrants for engine in engines))
+        TurnPlan(ready, tuple(PlannedRow(entrant, engine) for entrant in ready.rows for engine in engines))
         for ready in groups
     ]
     return Plan(study.settings.device, _rows(turns, study), tuple(sbatch))
 
 
-def _rows(turns: Sequence[PlannedTurn], study: Study) -> tuple[PlannedRow, ...]:
+def _rows(turns: Sequence[TurnPlan], study: Study) -> tuple[RowPreview, ...]:
     return tuple(_row(index, turn, seat, study) for index, turn in enumerate(turns) for seat in turn.seats)
 
 
-def _row(index: int, turn: PlannedTurn, seat: Seat, study: Study) -> PlannedRow:
+def _row(index: int, turn: TurnPlan, seat: PlannedRow, study: Study) -> RowPreview:
     group, examples, entrant = turn.ready.group, turn.ready.task.examples, seat.entrant
     first, tokenizer = entrant.requests[0], entrant.method.tokenizer
     text = (
         entrant.method.prompt_text(examples[0].question) if tokenizer.synthetic else tokenizer.spell(first.prompt_ids)
     )
-    return PlannedRow(
+    return RowPreview(
         group=group.label,
         task=group.task,
         label=entrant.row.label,

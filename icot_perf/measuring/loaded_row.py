@@ -7,13 +7,13 @@ from typing import Any
 import torch
 
 from icot_perf.engines import ENGINES, REFERENCE
-from icot_perf.engines.runner import Job, Runner
+from icot_perf.engines.runner import Runner, Workload
+from icot_perf.machine.device import Device
 from icot_perf.measuring import probes
 from icot_perf.measuring.clock import time_calls
-from icot_perf.measuring.devices import Bench
-from icot_perf.measuring.entrants import ReadyGroup, row_name
 from icot_perf.measuring.parity import Output, check_parity, record_output
-from icot_perf.measuring.turns import Seat
+from icot_perf.planning.rows import PreparedGroup, row_name
+from icot_perf.planning.turns import PlannedRow
 from icot_perf.records.runs import Parity
 from icot_perf.records.study import Settings
 
@@ -24,8 +24,10 @@ CLOSING_EXAMPLES = 8
 Loaded = dict[tuple[str, str], tuple[list[Any], dict[str, torch.Tensor]]]  # by the weights' hash and the engine
 
 
-class Contestant:
-    def __init__(self, seat: Seat, ready: ReadyGroup, settings: Settings, bench: Bench, loaded: Loaded) -> None:
+class LoadedRow:
+    def __init__(
+        self, seat: PlannedRow, ready: PreparedGroup, settings: Settings, bench: Device, loaded: Loaded
+    ) -> None:
         """Load, compile and capture. Rows with the same weights share one copy of them, through `loaded`."""
         started = time.monotonic()
         self.entrant, self._bench, self._dtype = seat.entrant, bench, getattr(torch, ready.dtype)
@@ -39,7 +41,7 @@ class Contestant:
             }
             loaded[key] = [self.engine.load(network, self._dtype) for network in checkpoint.networks], extras
         self._loaded = loaded[key]
-        self.runner = self._runner(seat.entrant.job())
+        self.runner = self._runner(seat.entrant.workload())
         self.setup_s = time.monotonic() - started
 
     def warm_up(self) -> None:
@@ -73,13 +75,13 @@ class Contestant:
         return self._check(_spread(sorted(timed, key=lambda out: (len(out.tokens), out.example)), CLOSING_EXAMPLES))
 
     def probe(self) -> dict[str, Any]:
-        """The fields of a `Contender` that probes fill."""
+        """The fields of a `RowRecord` that probes fill."""
         if self.engine.interpreted:
             return {}
         requests = probes.probe_order(self.entrant.requests)
         prefill_only = None
         if self.entrant.footprint.hidden_passes:
-            plain = self.entrant.job()._replace(think=lambda model, prompt: model.decoder.prefill(prompt))
+            plain = self.entrant.workload()._replace(think=lambda model, prompt: model.decoder.prefill(prompt))
             lengths = frozenset(len(request.prompt_ids) for request in requests[: probes.PHASE_CALLS])
             prefill_only = self._runner(plain._replace(prompt_lengths=lengths, extra_positions=0))
         self.warm_up()
@@ -87,8 +89,8 @@ class Contestant:
         joules, reason = probes.probe_energy(self.runner, requests, self._bench.card)
         return {"phases": phases, "joules_per_example": joules, "joules_unavailable": reason}
 
-    def _runner(self, job: Job) -> Runner:
-        return self.engine.runner(*self._loaded, job)
+    def _runner(self, workload: Workload) -> Runner:
+        return self.engine.runner(*self._loaded, workload)
 
     def _check(self, outputs: Sequence[Output]) -> Parity:
         return check_parity(self.entrant, outputs, self._dtype, self._bench.device, self._name)

@@ -8,30 +8,32 @@ import torch
 from icot_perf.analysis.schedule import round_examples
 from icot_perf.engines import ENGINES, REFERENCE, choose_engine
 from icot_perf.errors import InputError
-from icot_perf.measuring.devices import Bench
-from icot_perf.measuring.entrants import Entrant, ReadyGroup
+from icot_perf.machine.device import Device
 from icot_perf.methods import method_sha256
-from icot_perf.records.runs import Contender, Turn
+from icot_perf.planning.rows import PreparedGroup, PreparedRow
+from icot_perf.records.runs import RowRecord, Turn
 from icot_perf.records.study import Settings
 
 _WORKSPACE = 1.05  # activations, graphs and the allocator's slack, as a share of weights and caches
 
 
-class Seat(NamedTuple):
-    """A row on an engine: what becomes a contender."""
+class PlannedRow(NamedTuple):
+    """A row on an engine: what becomes a record."""
 
-    entrant: Entrant
+    entrant: PreparedRow
     engine: str
 
 
-class PlannedTurn(NamedTuple):
-    ready: ReadyGroup
-    seats: tuple[Seat, ...]
+class TurnPlan(NamedTuple):
+    ready: PreparedGroup
+    seats: tuple[PlannedRow, ...]
 
 
-def seat_group(ready: ReadyGroup, settings: Settings, bench: Bench, notify: Callable[[str], None]) -> list[Seat]:
+def seat_group(
+    ready: PreparedGroup, settings: Settings, bench: Device, notify: Callable[[str], None]
+) -> list[PlannedRow]:
     """Every row on every engine. `auto` takes one engine for the whole group, or its speeds would not compare."""
-    networks = [network for entrant in ready.entrants for network in entrant.checkpoint.networks]
+    networks = [network for entrant in ready.rows for network in entrant.checkpoint.networks]
     engines = []
     for name in settings.engines:
         engine, reasons = choose_engine(name, networks, getattr(torch, ready.dtype), bench.device, settings.pdl)
@@ -42,14 +44,16 @@ def seat_group(ready: ReadyGroup, settings: Settings, bench: Bench, notify: Call
             )
     if settings.pdl and "triton" not in engines:
         raise InputError("--pdl is a switch of the triton engine, which this run does not use. Remove it.")
-    return [Seat(entrant, engine) for entrant in ready.entrants for engine in dict.fromkeys(engines)]
+    return [PlannedRow(entrant, engine) for entrant in ready.rows for engine in dict.fromkeys(engines)]
 
 
-def split_into_turns(ready: ReadyGroup, seats: list[Seat], settings: Settings, bench: Bench) -> list[PlannedTurn]:
+def split_into_turns(
+    ready: PreparedGroup, seats: list[PlannedRow], settings: Settings, bench: Device
+) -> list[TurnPlan]:
     """As few turns as fit, each row together with the baseline on its engine."""
     room = bench.free_bytes() if settings.memory_gb is None else settings.memory_gb * 1e9
     baselines = {seat.engine: seat for seat in seats if seat.entrant.row.label == ready.group.baseline}
-    turns: list[set[Seat]] = []
+    turns: list[set[PlannedRow]] = []
     for seat in [seat for seat in seats if seat not in baselines.values()] or seats:
         pair = {seat, baselines.get(seat.engine, seat)}
         if turns and _bytes_needed(turns[-1] | pair, ready, bench) <= room:
@@ -62,14 +66,14 @@ def split_into_turns(ready: ReadyGroup, seats: list[Seat], settings: Settings, b
                 f"Not enough memory for {rows} in {ready.dtype} on {seat.engine}: about {needed / 1e9:.3g} GB is "
                 f"needed, and {bench.device} has {room / 1e9:.3g} GB for it. Free some, or use a smaller --dtype."
             )
-    return [PlannedTurn(ready, tuple(seat for seat in seats if seat in turn)) for turn in turns]
+    return [TurnPlan(ready, tuple(seat for seat in seats if seat in turn)) for turn in turns]
 
 
-def _bytes_needed(seats: Iterable[Seat], ready: ReadyGroup, bench: Bench) -> float:
+def _bytes_needed(seats: Iterable[PlannedRow], ready: PreparedGroup, bench: Device) -> float:
     weights, values = {}, 0
     for entrant, engine in seats:
         weights[entrant.checkpoint.sha256, engine] = entrant.checkpoint.parameters
-        positions = entrant.job().positions
+        positions = entrant.workload().positions
         values += sum(2 * positions * network.cache_width for network in entrant.checkpoint.networks)
     gated = [count for (_, engine), count in weights.items() if engine != REFERENCE]
     if bench.device.type == "cpu":  # the parity gate's reference is in the host's memory, one at a time
@@ -77,18 +81,18 @@ def _bytes_needed(seats: Iterable[Seat], ready: ReadyGroup, bench: Bench) -> flo
     return float(_WORKSPACE * (values + sum(weights.values())) * getattr(torch, ready.dtype).itemsize)
 
 
-def describe_turn(turn: PlannedTurn, settings: Settings, bench: Bench) -> Turn:
+def describe_turn(turn: TurnPlan, settings: Settings, bench: Device) -> Turn:
     group, task = turn.ready.group, turn.ready.task
     count = len(task.examples)
-    contenders = tuple(_describe_seat(seat, turn.ready, settings, bench) for seat in turn.seats)
+    records = tuple(_describe_seat(seat, turn.ready, settings, bench) for seat in turn.seats)
     rounds = len(round_examples(count, settings.rounds))
-    return Turn(group.label, group.task, group.baseline, task.generated, task.sha256(), count, rounds, contenders)
+    return Turn(group.label, group.task, group.baseline, task.generated, task.sha256(), count, rounds, records)
 
 
-def _describe_seat(seat: Seat, ready: ReadyGroup, settings: Settings, bench: Bench) -> Contender:
+def _describe_seat(seat: PlannedRow, ready: PreparedGroup, settings: Settings, bench: Device) -> RowRecord:
     entrant, method = seat.entrant, seat.entrant.method
     engine = ENGINES[seat.engine](bench.device, settings.pdl)
-    return Contender(
+    return RowRecord(
         label=entrant.row.label,
         engine=seat.engine,
         method=entrant.row.method,
@@ -110,5 +114,5 @@ def _describe_seat(seat: Seat, ready: ReadyGroup, settings: Settings, bench: Ben
         method_sha256=method_sha256(entrant.row.method),
         gold_tokens=None if entrant.timing_only else entrant.gold_tokens(ready.task),
         interpreted=engine.interpreted,
-        notices=engine.notices() + entrant.notices(),
+        notices=entrant.notices(),
     )

@@ -1,7 +1,7 @@
 import pytest
 
 from icot_perf.errors import InputError
-from icot_perf.measuring.entrants import prepare
+from icot_perf.planning.rows import prepare
 from icot_perf.records.study import Group, Row, Settings, Study
 from icot_perf.studies.options import DEMO
 from tests import tiny

@@ -2,7 +2,7 @@ import pytest
 from msgspec.structs import replace
 
 from icot_perf import InputError, store
-from icot_perf.measuring.processes import measure_in_processes
+from icot_perf.launching.processes import measure_in_processes
 from icot_perf.profile import profile
 from icot_perf.studies.options import resolve_study
 from tests.runs import make_run, write_run
@@ -14,7 +14,7 @@ def test_finished_runs_are_kept_and_the_rest_are_made_in_another_process(tmp_pat
     earlier = make_run()
     earlier = earlier._replace(manifest=replace(earlier.manifest, study=resolve_study(None, OPTIONS).study))
     write_run(tmp_path / "process-01", earlier)
-    monkeypatch.setattr("icot_perf.measuring.run.measure_on", None)  # this process cannot measure
+    monkeypatch.setattr("icot_perf.profile.run.measure_on", None)  # this process cannot measure
     report = profile(out=tmp_path, processes=2, **OPTIONS)
     assert report.runs == (str(tmp_path / "process-01"), str(tmp_path / "process-02"))
     assert [row.n for row in report.rows] == [20, 20, 3]

@@ -1,0 +1,1 @@
+"""Doing work in other processes: workers on this machine, and Slurm jobs."""
