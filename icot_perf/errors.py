@@ -11,3 +11,7 @@ class RunError(RuntimeError):
 
 class ParityError(RunError):
     """A fast engine disagrees with the reference by more than rounding explains."""
+
+
+class WorkerError(RunError):
+    """A child process crashed, hung, or raised an error that is not one of ours. The message is a clause."""

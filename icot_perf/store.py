@@ -17,8 +17,8 @@ from msgspec.structs import replace
 
 from icot_perf.commands import notify
 from icot_perf.errors import InputError, RunError
-from icot_perf.records import FORMAT_VERSION, Record
-from icot_perf.records.runs import Manifest, Reading, Run, Sample
+from icot_perf.records import FORMAT_VERSION, Record, migrations
+from icot_perf.records.runs import Manifest, Reading, Run, Sample, Turn
 from icot_perf.records.study import Study
 
 MANIFEST, SAMPLES, READINGS = "run.json", "samples.jsonl", "gpu.jsonl"
@@ -62,6 +62,15 @@ def read_manifest(folder: Path) -> Manifest:
     return _read(folder / MANIFEST, Manifest)
 
 
+def find_manifest(folder: Path) -> Manifest | None:
+    return read_manifest(folder) if (folder / MANIFEST).is_file() else None
+
+
+def is_done(folder: Path) -> bool:
+    manifest = find_manifest(folder)
+    return manifest is not None and manifest.done
+
+
 def read_jobs(folder: Path) -> Jobs | None:
     return _read(folder / JOBS, Jobs) if (folder / JOBS).is_file() else None
 
@@ -70,11 +79,14 @@ def _read(path: Path, kind: type[Stored]) -> Stored:
     try:
         content = path.read_bytes()
         version = msgspec.json.decode(content, type=_Version).format_version
-        if version != FORMAT_VERSION:
-            raise InputError(f"{path} has format version {version}; this release reads {FORMAT_VERSION}. Upgrade.")
-        return msgspec.json.decode(content, type=kind)
-    except (OSError, UnicodeDecodeError, msgspec.DecodeError) as error:
-        raise InputError(f"{path} cannot be read: {error}. Restore it, or measure again.") from error
+        if version == FORMAT_VERSION:
+            return msgspec.json.decode(content, type=kind)
+        if version not in migrations.STEPS:
+            raise InputError(f"{path} has format version {version}; this release reads 1 to {FORMAT_VERSION}. Upgrade.")
+        return msgspec.convert(migrations.migrate(msgspec.json.decode(content)), kind)
+    except (OSError, UnicodeDecodeError, msgspec.DecodeError, KeyError, TypeError, AttributeError) as error:
+        found = f"it lacks the key {error}" if isinstance(error, KeyError) else error
+        raise InputError(f"{path} cannot be read: {found}. Restore it, or measure again.") from error
 
 
 def read_run(folder: Path) -> Run:
@@ -104,7 +116,7 @@ def _read_lines(path: Path, kind: type[Stored], count: int) -> list[Stored]:
 def hold(folder: Path) -> Iterator[Manifest | None]:
     """Keep other processes out of a folder, and give the manifest of the run already in it, if any."""
     with _locked(folder, MANIFEST):
-        yield read_manifest(folder) if (folder / MANIFEST).exists() else None
+        yield find_manifest(folder)
 
 
 @contextmanager
@@ -152,12 +164,23 @@ class RunWriter:
 
     def __init__(self, folder: Path, manifest: Manifest) -> None:
         self.folder = folder
-        with writing_to(folder):
+        self._truncate(manifest)
+        self.commit(manifest)
+
+    def start_again(self, first: int, turns: Sequence[Turn]) -> None:
+        """Replace the turns from `first` on, and drop their lines, which are the last."""
+        run = read_run(self.folder)
+        samples, readings = (sum(line.turn < first for line in lines) for lines in (run.samples, run.readings))
+        kept = self.manifest.turns[:first]
+        self.commit(replace(self.manifest, turns=(*kept, *turns), sample_lines=samples, reading_lines=readings))
+        self._truncate(self.manifest)
+
+    def _truncate(self, manifest: Manifest) -> None:
+        with writing_to(self.folder):
             for name, count in ((SAMPLES, manifest.sample_lines), (READINGS, manifest.reading_lines)):
-                with (folder / name).open("a+b") as file:
+                with (self.folder / name).open("a+b") as file:
                     file.seek(0)
                     file.truncate(sum(len(line) for line in islice(file, count)))
-        self.commit(manifest)
 
     def commit(self, manifest: Manifest, samples: Sequence[Sample] = (), readings: Sequence[Reading] = ()) -> None:
         """Store the lines and the new manifest: all of it, or after a failure none."""

@@ -16,3 +16,14 @@ def suggestion(word: str, known: Iterable[str]) -> str:
     if close := difflib.get_close_matches(word.lower(), lowered, n=1):
         return f"Did you mean {lowered[close[0]]!r}?"
     return f"Choose from: {', '.join(choices)}."
+
+
+def describe_error(error: BaseException) -> str:
+    """A library's error on one line."""
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:500]}"
+
+
+def listed(words: Iterable[str]) -> str:
+    """As in "a, b and c"."""
+    *first, last = [*words] or [""]
+    return f"{', '.join(first)} and {last}" if first else last

@@ -51,6 +51,10 @@ class Measurement:
         """Whether a speed can be stated."""
         return bool(self.samples) and not self.record.interpreted and len(self.valid_round_ns) >= self.rounds_needed
 
+    def passes(self, sample: Sample) -> int:
+        """As counted in the call, or else as planned."""
+        return len(sample.token_ids) + self.record.hidden_passes if sample.passes is None else sample.passes
+
     @property
     def scored(self) -> bool:
         return bool(self.samples) and not self.record.timing_only

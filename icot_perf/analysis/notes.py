@@ -33,6 +33,7 @@ def row_notes(row: Measurement, turns: int) -> Iterator[Note]:
         beside = " Each ratio divides by the baseline's speed in the row's own turn." if turn.baseline else ""
         yield Note("turns", f"The rows did not fit in memory together, and were measured in {turns} turns.{beside}")
     yield from stop_notes(row)
+    yield from (Note("engine", note) for note in record.choice.notes)
     yield from (Note("notice", notice) for notice in record.notices)
 
 

@@ -116,7 +116,7 @@ def _with_work(result: Result, row: Measurement) -> Result:
         result,
         prompt_tokens_per_example=fmean(len(sample.prompt_ids) for sample in row.samples.values()),
         tokens_per_example=tokens,
-        passes_per_example=tokens + row.record.hidden_passes,
+        passes_per_example=fmean(map(row.passes, row.samples.values())),
         joules_per_example=None if row.record.interpreted else row.record.joules_per_example,
     )
 

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 
-from icot_kernels.protocol import LIMITS_SIZE
+from icot_kernels.protocol import DONE, LIMITS_SIZE, POSITION
 from icot_kernels.tiles import GpuTiles
 from icot_perf.engines.runner import Workload
 from icot_perf.engines.triton_decoder import TritonDecoder
@@ -20,9 +20,9 @@ class Launches(NamedTuple):
 
 
 def list_launches(weights: Weights, tiles: GpuTiles, pdl: bool, prompt_length: int = 11) -> Launches:
-    """For weights on the meta device, they can be compiled. Otherwise they can be run too, the prefill first.
+    """For weights on the meta device, they can be compiled. Otherwise they can be run too, again and again.
 
-    The prefill's token is the last, so every run of the step is at the same position.
+    The state says that the call is done, so every run of the step is at the position after the prompt.
     """
     device = weights.token_table.device
     workload = Workload(lambda model, prompt: None, None, frozenset({prompt_length}), 2, 1, prompt_length + 3)
@@ -33,6 +33,7 @@ def list_launches(weights: Weights, tiles: GpuTiles, pdl: bool, prompt_length: i
 
     decoder.prefill(Prompt(ids, ids.new_full((1,), prompt_length)))
     decoder.pick(limits, outbox)
+    decoder.state[POSITION], decoder.state[DONE] = prompt_length, 1
     first_step = len(listed)
     decoder.step(decoder.span(prompt_length + 1), limits, outbox)
     first_shared = len(listed)

@@ -12,7 +12,7 @@ from torch import Tensor
 from icot_perf.errors import RunError
 from icot_perf.methods.method import Model, Prompt
 from icot_perf.models.network import Network
-from icot_perf.records.runs import Tiles
+from icot_perf.records.engines import Tiles
 
 Phase = Literal["opening", "step"]  # the opening is the prefill, the hidden passes and the first token
 Observer = Callable[[Phase], AbstractContextManager[object]]

@@ -30,7 +30,7 @@ class TritonEngine(PackedEngine):
         if self.device.type == "cuda" and self.interpreted:
             return "TRITON_INTERPRET is set (unset it, or use --device cpu)"
         if self.pdl and (self.interpreted or torch.cuda.get_device_capability(self.device) < (9, 0)):
-            return "--pdl needs a card of compute capability 9.0 or later"
+            return "PDL needs a card of compute capability 9.0 or later"
         return None
 
     def tile_keys(self, networks: Sequence[Network], dtype: torch.dtype) -> list[str]:

@@ -37,8 +37,8 @@ class TritonDecoder:
         self._pdl = pdl
         self._device = weights.token_table.device
         self._cache = weights.new_cache(round_up(workload.positions, 16))
-        self._state = torch.zeros(STATE_SIZE, dtype=torch.int32, device=self._device)
-        self._position = self._state[POSITION : POSITION + 1]
+        self.state = torch.zeros(STATE_SIZE, dtype=torch.int32, device=self._device)
+        self._position = self.state[POSITION : POSITION + 1]
         self.passes = 0
         self._reach = 0  # an upper bound on the filled positions that holds for every prompt of the bucket
         block, head = weights.blocks[0], weights.head
@@ -72,7 +72,7 @@ class TritonDecoder:
             last = self._position.long()
             residual.index_copy_(0, last, edit(index, residual.index_select(0, last).to(tables[0].dtype)).float())
 
-        self._launch(embed(prompt.ids, prompt.length, *tables, residual, self._state, self._tiles.rows))
+        self._launch(embed(prompt.ids, prompt.length, *tables, residual, self.state, self._tiles.rows))
         self._run(self._many.launches(len(residual), prompt.length, self._residual, attention, edit and edit_last))
 
     def append(self, embeddings: Tensor) -> None:
@@ -109,7 +109,7 @@ class TritonDecoder:
     def pick(self, limits: Tensor, outbox: Tensor) -> None:
         tables = self._weights.token_table, self._weights.position_table
         self._launch(self._head())
-        self._launch(advance(self._best, self._state, limits, outbox, *tables, self._residual, pdl=self._pdl))
+        self._launch(advance(self._best, self.state, limits, outbox, *tables, self._residual, pdl=self._pdl))
 
     def step(self, span: int, limits: Tensor, outbox: Tensor) -> None:
         self._run_blocks(span)

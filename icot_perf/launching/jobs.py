@@ -3,7 +3,7 @@
 import re
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -11,26 +11,27 @@ from msgspec.structs import replace
 
 from icot_perf import store
 from icot_perf.commands import notify
-from icot_perf.engines import ENGINES
 from icot_perf.errors import InputError, RunError
-from icot_perf.measuring import resuming, slurm
-from icot_perf.measuring.trace import measure_and_trace
-from icot_perf.planning.dry_run import Plan, plan_jobs
+from icot_perf.launching import slurm
+from icot_perf.planning import resuming
+from icot_perf.planning.dry_run import Preview, preview_jobs
+from icot_perf.planning.engines import check_names
 from icot_perf.planning.rows import PreparedGroup, prepare
 from icot_perf.records import FORMAT_VERSION
-from icot_perf.records.runs import Manifest, Run
+from icot_perf.records.runs import Run
 from icot_perf.records.study import Settings, Study
-from icot_perf.text import suggestion
+
+Measure = Callable[[Study, Path], None]
 
 LOGS = "slurm"
 
 
-def plan_launch(study: Study, given: slurm.SbatchOptions) -> Plan:
+def preview_launch(study: Study, given: slurm.SbatchOptions) -> Preview:
     options = _checked_options(study.settings, given)
-    return plan_jobs(study, prepare(study), slurm.as_flags(options))
+    return preview_jobs(study, prepare(study), slurm.as_flags(options))
 
 
-def launch(study: Study, given: slurm.SbatchOptions, folder: Path) -> list[Run]:
+def launch(measure: Measure, study: Study, given: slurm.SbatchOptions, folder: Path) -> list[Run]:
     """Submit the groups that are neither finished nor in the queue, wait, and give the runs that can be read."""
     options = _checked_options(study.settings, given)
     if "%" in str(folder.absolute()):
@@ -42,11 +43,11 @@ def launch(study: Study, given: slurm.SbatchOptions, folder: Path) -> list[Run]:
     with store.hold_jobs(folder) as stored:
         _check_open(folder, stored, study)
         jobs = stored or store.Jobs(FORMAT_VERSION, study, dict.fromkeys(_folder_names(study)))
-        for name, ready in zip(jobs.ids, groups, strict=True):
-            if manifest := _manifest(folder / name):
-                resuming.check_inputs(folder / name, manifest, ready)
-        _wait(folder, _submit(folder, jobs, groups, options))
-    manifests = {folder / name: _manifest(folder / name) for name in jobs.ids}
+        for name, group in zip(jobs.ids, groups, strict=True):
+            if manifest := store.find_manifest(folder / name):
+                resuming.check_inputs(folder / name, manifest, group)
+        _wait(folder, _submit(measure, folder, jobs, groups, options))
+    manifests = {folder / name: store.find_manifest(folder / name) for name in jobs.ids}
     runs = [store.read_run(path) for path, manifest in manifests.items() if manifest and not manifest.rejected]
     if not runs:
         raise RunError(f"No job left any results. Their logs are in {folder / LOGS}.")
@@ -58,18 +59,14 @@ def _checked_options(settings: Settings, given: slurm.SbatchOptions) -> slurm.Sb
     slurm.require_slurm()
     if settings.device not in ("auto", "cpu", "cuda") and not re.fullmatch(r"cuda:\d+", settings.device):
         raise InputError(f"There is no device {settings.device!r}. Choose from: auto, cpu, cuda, cuda:N.")
-    for name in settings.engines:
-        if name not in (known := ["auto", *ENGINES]):
-            raise InputError(f"There is no engine {name!r}. {suggestion(name, known)}")
-    if settings.pdl and not {"auto", "triton"} & set(settings.engines):
-        raise InputError("--pdl is a switch of the triton engine, which this run does not use. Remove it.")
+    check_names(settings)
     return slurm.sbatch_options(given, settings)
 
 
 def _check_open(folder: Path, stored: store.Jobs | None, study: Study) -> None:
     if stored is None:
         return
-    if all(_done(_manifest(folder / name)) for name in stored.ids):
+    if all(store.is_done(folder / name) for name in stored.ids):
         raise InputError(
             f"{folder} holds a finished study, which is never overwritten. See it with `report`, or give another --out."
         )
@@ -83,29 +80,23 @@ def _folder_names(study: Study) -> list[str]:
     return ["-".join([f"{number:0{width}}", *own])[:60] for number, own in enumerate(words, 1)]
 
 
-def _manifest(folder: Path) -> Manifest | None:
-    return store.read_manifest(folder) if (folder / store.MANIFEST).is_file() else None
-
-
-def _done(manifest: Manifest | None) -> bool:
-    return manifest is not None and manifest.finished and not manifest.awaits_trace
-
-
 def _submit(
-    folder: Path, jobs: store.Jobs, groups: Sequence[PreparedGroup], options: slurm.SbatchOptions
+    measure: Measure, folder: Path, jobs: store.Jobs, groups: Sequence[PreparedGroup], options: slurm.SbatchOptions
 ) -> dict[str, str]:
     """Gives the jobs to wait for, each with the name of its folder."""
     store.write_jobs(folder, jobs)
     active, waiting = slurm.active_jobs(), {}
-    for (name, job_id), ready in zip(jobs.ids.items(), groups, strict=True):
-        manifest = _manifest(folder / name)
+    for (name, job_id), group in zip(jobs.ids.items(), groups, strict=True):
+        manifest = store.find_manifest(folder / name)
         if job_id is not None and job_id in active:
             notify(f"Job {job_id} ({name}) is still in the queue.")
-        elif _done(manifest) or (manifest and manifest.rejected):
-            notify(f"{name} {'is already finished' if _done(manifest) else 'failed the parity gate, and is left out'}.")
+        elif manifest and (manifest.done or manifest.rejected):
+            notify(f"{name} {'is already finished' if manifest.done else 'failed the parity gate, and is left out'}.")
             continue
         else:
-            job = partial(_measure_group, replace(jobs.study, groups=(ready.group,)), (folder / name).absolute())
+            job = partial(
+                _measure_group, measure, replace(jobs.study, groups=(group.group,)), (folder / name).absolute()
+            )
             with store.writing_to(folder):
                 job_id = slurm.submit(job, options, folder / LOGS)
             jobs = replace(jobs, ids=jobs.ids | {name: job_id})
@@ -129,8 +120,8 @@ def _wait(folder: Path, names: dict[str, str]) -> None:
 
 
 def _ending(folder: Path, job_id: str) -> str:
-    manifest, log = _manifest(folder), slurm.log_of(job_id, folder.parent / LOGS)
-    if _done(manifest):
+    manifest, log = store.find_manifest(folder), slurm.log_of(job_id, folder.parent / LOGS)
+    if manifest and manifest.done:
         return "is finished."
     if not log.is_file():
         return f"failed, and left no log at {log}. It was cancelled in the queue, or its node cannot see that folder."
@@ -139,11 +130,11 @@ def _ending(folder: Path, job_id: str) -> str:
     return f"failed. Its log, {log}, ends:\n  {last}{afresh}"
 
 
-def _measure_group(study: Study, folder: Path) -> None:
+def _measure_group(measure: Measure, study: Study, folder: Path) -> None:
     """The job itself."""
     signal.signal(signal.SIGTERM, signal.SIG_DFL)  # submitit ignores it, which would hold the node after scancel
     try:
-        measure_and_trace(study, folder)
+        measure(study, folder)
     except (InputError, RunError) as error:
         notify(f"error: {error}")
         sys.exit(1)

@@ -9,45 +9,27 @@ import psutil
 import torch
 
 from icot_perf.errors import InputError
+from icot_perf.machine.environment import describe_environment
 from icot_perf.machine.host import host_state
 from icot_perf.machine.nvml import CardReader, open_card
-from icot_perf.records.conditions import Snapshot
-from icot_perf.records.study import Settings
+from icot_perf.records.conditions import Environment, Snapshot
 
 
 class Device(NamedTuple):
-    """The device that a run measures on."""
+    """What a run measures on: torch's name for it, and for a card its NVML reader."""
 
-    device: torch.device
+    torch: torch.device
     card: CardReader | None
 
     def snapshot(self) -> Snapshot:
         return Snapshot(time.time(), host_state(torch.get_num_threads()), self.card.state() if self.card else None)
 
-    def free_bytes(self) -> int:
-        if self.device.type == "cuda":
-            torch.cuda.empty_cache()
-            return torch.cuda.mem_get_info(self.device)[0]
-        return psutil.virtual_memory().available
+    def environment(self) -> Environment:
+        return describe_environment(self.torch, self.card.identity() if self.card else None)
 
 
-@contextmanager
-def open_device(settings: Settings) -> Iterator[Device]:
-    """Take the device and the thread count, and give both back afterwards."""
-    device = _find_device(settings.device)
-    with ExitStack() as stack:
-        if settings.threads is not None:
-            stack.callback(torch.set_num_threads, torch.get_num_threads())
-            torch.set_num_threads(settings.threads)
-        card = None
-        if device.type == "cuda":
-            stack.enter_context(torch.cuda.device(device))
-            torch.zeros(1, device=device)  # so that NVML already counts this process
-            card = stack.enter_context(closing(open_card(str(torch.cuda.get_device_properties(device).uuid))))
-        yield Device(device, card)
-
-
-def _find_device(name: str) -> torch.device:
+def find_device(name: str) -> torch.device:
+    """This does not yet take a card, so other processes can still use one that admits one at a time."""
     if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
         return torch.device("cpu")
     if name in ("auto", "cuda") and torch.cuda.is_available():
@@ -56,3 +38,42 @@ def _find_device(name: str) -> torch.device:
     if name not in cards:
         raise InputError(f"There is no device {name!r} here. Choose from: {', '.join(['auto', 'cpu', *cards])}.")
     return torch.device(name)
+
+
+@contextmanager
+def open_device(target: torch.device, threads: int | None = None) -> Iterator[Device]:
+    """Take the device and the thread count, and give both back afterwards."""
+    with ExitStack() as stack:
+        if threads is not None:
+            stack.callback(torch.set_num_threads, torch.get_num_threads())
+            torch.set_num_threads(threads)
+        if target.type == "cuda":
+            stack.enter_context(torch.cuda.device(target))
+            torch.zeros(1, device=target)  # so that NVML already counts this process
+        yield Device(target, stack.enter_context(card_reader(target)))
+
+
+@contextmanager
+def card_reader(target: torch.device) -> Iterator[CardReader | None]:
+    if target.type != "cuda":
+        yield None
+        return
+    with closing(open_card(str(torch.cuda.get_device_properties(target).uuid))) as card:
+        yield card
+
+
+def free_bytes(target: torch.device) -> int:
+    if target.type == "cuda":
+        torch.cuda.empty_cache()
+        return torch.cuda.mem_get_info(target)[0]
+    return psutil.virtual_memory().available
+
+
+def is_lost(target: torch.device) -> bool:
+    """Whether a kernel's fault has left the card unusable for the rest of this process."""
+    try:
+        if target.type == "cuda":
+            torch.cuda.synchronize(target)
+    except RuntimeError:
+        return True
+    return False

@@ -12,6 +12,7 @@ from icot_perf.engines.runner import Request, Runner, collector_paused
 class Call(NamedTuple):
     tokens: list[int]
     latency_ns: int
+    passes: int | None = None
 
 
 def time_calls(
@@ -24,7 +25,7 @@ def time_calls(
         for request in requests:
             start = perf_counter_ns()
             tokens = runner.generate(request)
-            calls.append(Call(tokens, perf_counter_ns() - start))
+            calls.append(Call(tokens, perf_counter_ns() - start, runner.passes))
             runner.settle()
             after_each()
     return calls

@@ -1,54 +1,50 @@
 """One row loaded on one engine, and all that is done to it outside the rounds."""
 
 import time
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeVar
 
 import torch
 
-from icot_perf.engines import ENGINES, REFERENCE
 from icot_perf.engines.runner import Runner, Workload
-from icot_perf.machine.device import Device
+from icot_perf.machine.nvml import CardReader
 from icot_perf.measuring import probes
 from icot_perf.measuring.clock import time_calls
 from icot_perf.measuring.parity import Output, check_parity, record_output
-from icot_perf.planning.rows import PreparedGroup, row_name
+from icot_perf.planning.engines import engine_for
 from icot_perf.planning.turns import PlannedRow
-from icot_perf.records.runs import Parity
-from icot_perf.records.study import Settings
+from icot_perf.records.runs import Parity, Phases
 
 WARM_UP_TOKENS, WARM_UP_SECONDS = 16, 0.25
 GATE_EXAMPLES, GATE_TOKENS = 3, 24
 CLOSING_EXAMPLES = 8
 
-Loaded = dict[tuple[str, str], tuple[list[Any], dict[str, torch.Tensor]]]  # by the weights' hash and the engine
+SharedWeights = dict[tuple[str, str], tuple[list[Any], dict[str, torch.Tensor]]]  # by the weights' hash and the engine
+Item = TypeVar("Item")
 
 
 class LoadedRow:
-    def __init__(
-        self, seat: PlannedRow, ready: PreparedGroup, settings: Settings, bench: Device, loaded: Loaded
-    ) -> None:
-        """Load, compile and capture. Rows with the same weights share one copy of them, through `loaded`."""
+    def __init__(self, planned: PlannedRow, device: torch.device, shared: SharedWeights) -> None:
+        """Load, compile and capture. Rows with the same weights take one copy of them, through `shared`."""
         started = time.monotonic()
-        self.entrant, self._bench, self._dtype = seat.entrant, bench, getattr(torch, ready.dtype)
-        self.engine = ENGINES[seat.engine](bench.device, settings.pdl)
-        self._is_reference = seat.engine == REFERENCE
-        self._name = f"{row_name(ready.group.label, ready.group.task, seat.entrant.row.label)} on {seat.engine}"
-        checkpoint = seat.entrant.checkpoint
-        if (key := (checkpoint.sha256, seat.engine)) not in loaded:
+        self.prepared, self._dtype, self._device = planned.prepared, planned.torch_dtype, device
+        self.engine = engine_for(planned.choice, device)
+        self._name = f"{planned.prepared.name} on {planned.choice.taken}"
+        checkpoint = planned.prepared.checkpoint
+        if (key := (checkpoint.sha256, planned.engine)) not in shared:
             extras = {
-                name: extra.read().to(bench.device, self._dtype, copy=True) for name, extra in checkpoint.extras.items()
+                name: extra.read().to(device, self._dtype, copy=True) for name, extra in checkpoint.extras.items()
             }
-            loaded[key] = [self.engine.load(network, self._dtype) for network in checkpoint.networks], extras
-        self._loaded = loaded[key]
-        self.runner = self._runner(seat.entrant.workload())
+            shared[key] = [self.engine.load(network, self._dtype) for network in checkpoint.networks], extras
+        self._weights = shared[key]
+        self.runner = self._runner(self.prepared.workload())
         self.setup_s = time.monotonic() - started
 
     def warm_up(self) -> None:
         if self.engine.interpreted:
             return
-        by_length = {len(request.prompt_ids): request for request in self.entrant.requests}
-        if self._bench.device.type == "cuda":  # libraries choose their kernels when they first meet a shape
+        by_length = {len(request.prompt_ids): request for request in self.prepared.requests}
+        if self._device.type == "cuda":  # libraries choose their kernels when they first meet a shape
             time_calls(self.runner, [request._replace(max_new_tokens=1) for request in by_length.values()])
         longest = by_length[max(by_length)]
         short = longest._replace(max_new_tokens=min(longest.max_new_tokens, WARM_UP_TOKENS))
@@ -56,46 +52,48 @@ class LoadedRow:
         while time.monotonic() < deadline:
             time_calls(self.runner, [short])
 
-    def opening_parity(self) -> Parity | None:
-        """Logits and tokens of the shortest, a middling and the longest prompt."""
-        if self._is_reference:
-            return None
-        requests = self.entrant.requests
+    def gate_outputs(self) -> list[Output]:
+        """Those of the shortest, a middling and the longest prompt, with their logits if the engine shows them."""
+        requests, outputs = self.prepared.requests, []
         by_length = sorted(range(len(requests)), key=lambda example: len(requests[example].prompt_ids))
-        outputs = []
         for example in _spread(by_length, GATE_EXAMPLES):
             tokens = min(requests[example].max_new_tokens, 4 if self.engine.interpreted else GATE_TOKENS)
-            outputs.append(record_output(self.runner, example, requests[example]._replace(max_new_tokens=tokens)))
-        return self._check(outputs)
+            request = requests[example]._replace(max_new_tokens=tokens)
+            outputs.append(record_output(self.runner, example, request, self.engine.shows_logits))
+        return outputs
+
+    def opening_parity(self) -> Parity | None:
+        return None if self.engine.is_reference else self.parity_of(self.gate_outputs())
 
     def closing_parity(self, timed: Sequence[Output]) -> Parity | None:
         """Every token of timed outputs, from the shortest to the longest."""
-        if self._is_reference:
-            return None
-        return self._check(_spread(sorted(timed, key=lambda out: (len(out.tokens), out.example)), CLOSING_EXAMPLES))
+        by_length = sorted(timed, key=lambda output: (len(output.tokens), output.example))
+        return None if self.engine.is_reference else self.parity_of(_spread(by_length, CLOSING_EXAMPLES))
 
-    def probe(self) -> dict[str, Any]:
-        """The fields of a `RowRecord` that probes fill."""
-        if self.engine.interpreted:
-            return {}
-        requests = probes.probe_order(self.entrant.requests)
-        prefill_only = None
-        if self.entrant.footprint.hidden_passes:
-            plain = self.entrant.workload()._replace(think=lambda model, prompt: model.decoder.prefill(prompt))
+    def parity_of(self, outputs: Sequence[Output]) -> Parity:
+        return check_parity(self.prepared, outputs, self._dtype, self._device, self._name)
+
+    def phases(self) -> Phases | None:
+        if self.engine.interpreted or not self.engine.shows_phases:
+            return None
+        requests, prefill_only = probes.probe_order(self.prepared.requests), None
+        if self.prepared.footprint.hidden_passes:
+            plain = self.prepared.workload()._replace(think=lambda model, prompt: model.decoder.prefill(prompt))
             lengths = frozenset(len(request.prompt_ids) for request in requests[: probes.PHASE_CALLS])
             prefill_only = self._runner(plain._replace(prompt_lengths=lengths, extra_positions=0))
         self.warm_up()
-        phases = probes.probe_phases(self.runner, prefill_only, requests, self._bench.device)
-        joules, reason = probes.probe_energy(self.runner, requests, self._bench.card)
-        return {"phases": phases, "joules_per_example": joules, "joules_unavailable": reason}
+        return probes.probe_phases(self.runner, prefill_only, requests, self._device)
+
+    def energy(self, timed: Sequence[Output], card: CardReader | None) -> probes.Energy:
+        """Each call is capped at its known length, so that no step is started ahead of its last token."""
+        lengths: Mapping[int, int] = {output.example: len(output.tokens) for output in timed}
+        requests = [self.prepared.requests[example]._replace(max_new_tokens=lengths[example]) for example in lengths]
+        return probes.probe_energy(self.runner, probes.probe_order(requests), card)
 
     def _runner(self, workload: Workload) -> Runner:
-        return self.engine.runner(*self._loaded, workload)
-
-    def _check(self, outputs: Sequence[Output]) -> Parity:
-        return check_parity(self.entrant, outputs, self._dtype, self._bench.device, self._name)
+        return self.engine.runner(*self._weights, workload)
 
 
-def _spread(items: Sequence[Any], count: int) -> list[Any]:
+def _spread(items: Sequence[Item], count: int) -> list[Item]:
     """Up to `count` items at even distances, the first and the last among them."""
     return [items[index] for index in sorted({step * (len(items) - 1) // (count - 1) for step in range(count)})]

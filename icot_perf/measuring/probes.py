@@ -18,6 +18,8 @@ from icot_perf.records.runs import Phases
 PHASE_CALLS, PHASE_SECONDS = 64, 2.0  # whichever is reached first
 ENERGY_SECONDS = 3.0  # the counter moves about every 0.1 s
 
+Energy = tuple[float | None, str | None]  # joules per example for the whole card, or why there is no figure
+
 
 def probe_order(requests: Sequence[Request]) -> list[Request]:
     """A fair sample of the task at any length, and the same in every run."""
@@ -67,10 +69,7 @@ def _timed_phases(runner: Runner, request: Request, device: torch.device) -> tup
     return call.latency_ns, [1e6 * a.elapsed_time(b) if device.type == "cuda" else b - a for a, b in pairs]
 
 
-def probe_energy(
-    runner: Runner, requests: Sequence[Request], card: CardReader | None
-) -> tuple[float | None, str | None]:
-    """Joules per example for the whole card, or why there is no figure."""
+def probe_energy(runner: Runner, requests: Sequence[Request], card: CardReader | None) -> Energy:
     if card is None:
         return None, "there is no energy counter on a CPU"
     time_calls(runner, requests[:1])

@@ -3,6 +3,8 @@
 That counts its passes and positions, and shows before any weights load that it could be captured in a CUDA graph.
 """
 
+from collections.abc import Callable
+from functools import cache, partial
 from typing import NamedTuple
 
 import torch
@@ -57,10 +59,18 @@ class _CountingDecoder:
             raise ValueError("it feeds a tensor from the host, not one made from the decoder's own or `model.extras`")
 
 
-def rehearse(method: Method, checkpoint: Checkpoint) -> Footprint:
+def footprints(method: Method, checkpoint: Checkpoint) -> Callable[[int], Footprint]:
+    """By the prompt's length. Our own methods do the same at every length, so they are rehearsed once."""
+    usual = _rehearse(method, checkpoint, 16)
+    if type(method).think.__module__.startswith(f"{__package__}."):
+        return lambda length: usual
+    return cache(partial(_rehearse, method, checkpoint))
+
+
+def _rehearse(method: Method, checkpoint: Checkpoint, prompt_length: int) -> Footprint:
     decoders = tuple(_CountingDecoder(network) for network in checkpoint.networks)
     extras = {name: torch.empty(stored.shape, device="meta") for name, stored in checkpoint.extras.items()}
-    ids, length = (torch.empty(size, dtype=torch.int32, device="meta") for size in (16, 1))
+    ids, length = (torch.empty(size, dtype=torch.int32, device="meta") for size in (prompt_length, 1))
     try:
         method.think(Model(decoders, extras), Prompt(ids, length))
         if (extra_positions := decoders[-1].extra_positions) is None:

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from icot_perf.errors import InputError
+from icot_perf.models.architectures import ARCHITECTURES
 from icot_perf.models.checkpoint import Checkpoint
 from icot_perf.models.locations import build_config
-from icot_perf.models.network import HEAD, build_network, expected_shapes
+from icot_perf.models.network import HEAD, Network, build_network, expected_shapes
 from icot_perf.models.tensors import Stored, Tensors
 from icot_perf.models.tokenizer import SyntheticTokenizer, Tokenizer
 from icot_perf.text import suggestion
@@ -33,17 +34,40 @@ SHAPES: dict[str, dict[str, Any]] = {
     "phi-3-mini": _llama("phi3", 32, 3072, 8192, 32, 32064, sliding_window=2047),
     "mistral-7b": _llama("mistral", 32, 4096, 14336, 8, 32000, sliding_window=4096),
 }
-_POOL_SIZE, _ROW_STEP = 2**22, 17  # the largest matrix reaches less than three quarters into the pool
+_POOL_SIZE, _ROW_STEP = 2**22, 17
+_STAND_IN_VALUES = 2**27  # in a stand-in's blocks: several times what a card's L2 cache holds
 
 
 def random_checkpoint(name: str, tokenizer: Tokenizer | None) -> Checkpoint:
     shape = name.removeprefix(PREFIX).lower()
     if shape not in SHAPES:
         raise InputError(f"{name} is not a known shape. {suggestion(shape, SHAPES)}")
-    config = build_config(SHAPES[shape] | {"bos_token_id": None, "eos_token_id": None}, name)
+    return _random(SHAPES[shape] | {"bos_token_id": None, "eos_token_id": None}, name, tokenizer)
+
+
+def stand_in_shape(network: Network) -> dict[str, Any]:
+    """The config's fields that set the work of a pass. A large model keeps only a few blocks, at their real width."""
+    fields = network.config.to_dict()
+    if (architecture := ARCHITECTURES.get(network.config.model_type)) is None:
+        return fields
+    kept = architecture.options | {"model_type", "vocab_size", "tie_word_embeddings"}
+    blocks = min(network.config.num_hidden_layers, max(2, _STAND_IN_VALUES // (12 * network.width**2)))
+    shape = {name: value for name, value in fields.items() if name in kept}
+    shape[network.config.attribute_map.get("num_hidden_layers", "num_hidden_layers")] = blocks
+    if shape.get("layer_types"):
+        shape["layer_types"] = shape["layer_types"][-blocks:]
+    return shape | dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"))
+
+
+def stand_in(shape: dict[str, Any]) -> Checkpoint:
+    return _random(shape, "the stand-in")
+
+
+def _random(fields: dict[str, Any], name: str, tokenizer: Tokenizer | None = None) -> Checkpoint:
+    config = build_config(fields, name)
     shapes = expected_shapes(config, name)
-    if config.tie_word_embeddings:
-        del shapes[HEAD]
+    if getattr(config, "tie_word_embeddings", False):
+        shapes.pop(HEAD, None)
     network = build_network(config, random_tensors(shapes), name)
     return Checkpoint((network,), tokenizer or SyntheticTokenizer(network.vocabulary), "random", random=True)
 
@@ -55,7 +79,8 @@ def random_tensors(shapes: dict[str, tuple[int, ...]]) -> Tensors:
 def _draw(name: str, shape: tuple[int, ...]) -> Tensor:
     """Rows are overlapping windows on one pool of noise: drawing seven billion numbers afresh would take minutes."""
     start = zlib.crc32(name.encode()) % (_POOL_SIZE // 4)
-    values = _pool().as_strided(shape, (_ROW_STEP, 1)[-len(shape) :], start)
+    step = min(_ROW_STEP, (_POOL_SIZE * 11 // 16) // max(1, sum(shape[:-1])))  # so that the last row is in the pool
+    values = _pool().as_strided(shape, (*[step] * len(shape), 1)[1:], start)
     is_gain = len(shape) == 1 and name.endswith("weight")
     return values + 1 if is_gain else values
 

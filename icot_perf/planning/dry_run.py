@@ -3,11 +3,12 @@
 from collections.abc import Iterator, Sequence
 
 from icot_perf.analysis.schedule import round_examples
-from icot_perf.machine.device import open_device
-from icot_perf.planning.rows import PreparedGroup
-from icot_perf.planning.turns import PlannedRow, TurnPlan
-from icot_perf.profile.run import cut_turns, seat_study
+from icot_perf.machine.device import find_device, open_device
+from icot_perf.planning.plan import choose_for_groups
+from icot_perf.planning.rows import PreparedGroup, prepare
+from icot_perf.planning.turns import PlannedRow, TurnPlan, measure_room, plan_rows, plan_turns
 from icot_perf.records import Record
+from icot_perf.records.engines import Candidate, EngineChoice
 from icot_perf.records.study import Study
 
 
@@ -31,60 +32,61 @@ class RowPreview(Record):
     prompt_ids: tuple[int, ...]
 
 
-class Plan(Record):
+class Preview(Record):
     device: str
     rows: tuple[RowPreview, ...]
     sbatch: tuple[str, ...] | None = None  # the options of each job, if there are jobs
 
 
-def plan_study(study: Study) -> Plan:
-    with open_device(study.settings) as bench:
-        turns = cut_turns(study, seat_study(study, bench), bench)
-    return Plan(str(bench.device), _rows(turns, study))
+def preview_study(study: Study) -> Preview:
+    """The engines are not tried, so `auto` stands as the first that can run."""
+    target, groups = find_device(study.settings.device), prepare(study)
+    choices = choose_for_groups(groups, study.settings, target, check=None)
+    with open_device(target):
+        room = measure_room(study.settings, target)
+    turns = [turn for pair in zip(groups, choices, strict=True) for turn in plan_turns(*pair, room)]
+    return Preview(str(target), _rows(turns, study))
 
 
-def plan_jobs(study: Study, groups: Sequence[PreparedGroup], sbatch: Sequence[str]) -> Plan:
+def preview_jobs(study: Study, groups: Sequence[PreparedGroup], sbatch: Sequence[str]) -> Preview:
     """Only a job meets the device, so engines stand as they were asked for, and no group is cut into turns yet."""
-    engines = dict.fromkeys(study.settings.engines)
-    turns = [
-        TurnPlan(ready, tuple(PlannedRow(entrant, engine) for entrant in ready.rows for engine in engines))
-        for ready in groups
-    ]
-    return Plan(study.settings.device, _rows(turns, study), tuple(sbatch))
+    choices = [EngineChoice(Candidate(name)) for name in dict.fromkeys(study.settings.engines)]
+    turns = [TurnPlan(group, plan_rows(group, choices)) for group in groups]
+    return Preview(study.settings.device, _rows(turns, study), tuple(sbatch))
 
 
 def _rows(turns: Sequence[TurnPlan], study: Study) -> tuple[RowPreview, ...]:
-    return tuple(_row(index, turn, seat, study) for index, turn in enumerate(turns) for seat in turn.seats)
+    return tuple(_row(index, turn, planned, study) for index, turn in enumerate(turns) for planned in turn.rows)
 
 
-def _row(index: int, turn: TurnPlan, seat: PlannedRow, study: Study) -> RowPreview:
-    group, examples, entrant = turn.ready.group, turn.ready.task.examples, seat.entrant
-    first, tokenizer = entrant.requests[0], entrant.method.tokenizer
+def _row(index: int, turn: TurnPlan, planned: PlannedRow, study: Study) -> RowPreview:
+    group, examples, prepared = turn.group.group, turn.group.task.examples, planned.prepared
+    first, tokenizer = prepared.requests[0], prepared.method.tokenizer
     text = (
-        entrant.method.prompt_text(examples[0].question) if tokenizer.synthetic else tokenizer.spell(first.prompt_ids)
+        prepared.method.prompt_text(examples[0].question) if tokenizer.synthetic else tokenizer.spell(first.prompt_ids)
     )
     return RowPreview(
         group=group.label,
         task=group.task,
-        label=entrant.row.label,
-        model=entrant.row.model,
-        method=entrant.row.method,
-        engine=seat.engine,
-        dtype=turn.ready.dtype,
+        label=prepared.row.label,
+        model=prepared.row.model,
+        method=prepared.row.method,
+        engine=planned.engine,
+        dtype=planned.dtype,
         turn=index,
-        is_baseline=entrant.row.label == group.baseline,
-        timing_only=entrant.timing_only,
+        is_baseline=prepared.row.label == group.baseline,
+        timing_only=prepared.timing_only,
         examples=len(examples),
         rounds=len(round_examples(len(examples), study.settings.rounds)),
         eos_count=first.eos_count,
         max_new_tokens=first.max_new_tokens,
-        hidden_passes=entrant.footprint.hidden_passes,
+        hidden_passes=prepared.footprint.hidden_passes,
         prompt=text,
         prompt_ids=first.prompt_ids,
     )
 
 
-def plan_lines(plan: Plan) -> Iterator[str]:
+def preview_lines(plan: Preview) -> Iterator[str]:
     if plan.sbatch is not None:
         yield f"One Slurm job for each group: sbatch {' '.join(plan.sbatch)}"
     turn = None

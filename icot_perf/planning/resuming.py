@@ -1,22 +1,26 @@
 """Whether the run in a folder may go on as the one now asked for. Rounds under other conditions must not be mixed."""
 
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import msgspec
+import torch
+from msgspec.structs import replace
 
 from icot_perf.errors import InputError
+from icot_perf.planning.engines import engine_for
 from icot_perf.planning.rows import PreparedGroup
-from icot_perf.planning.turns import PlannedRow, TurnPlan
+from icot_perf.planning.turns import TurnPlan, describe_turn
 from icot_perf.records.conditions import Environment
 from icot_perf.records.runs import Manifest, Turn
-from icot_perf.records.study import Study
+from icot_perf.records.study import Settings, Study
 
 
-def check_open(folder: Path, stored: Manifest, study: Study) -> None:
+def check_open(folder: Path, stored: Manifest | None, study: Study) -> None:
     """The checks that cost nothing."""
-    if stored.finished:
+    if stored is None:
+        return
+    if stored.done:
         raise InputError(
             f"{folder} holds a finished run, which is never overwritten. See it with `report`, or give another --out."
         )
@@ -25,50 +29,47 @@ def check_open(folder: Path, stored: Manifest, study: Study) -> None:
     check_study(folder, stored.study, study)
 
 
+def check_unused(folder: Path, stored: Manifest | None) -> None:
+    if stored is not None:
+        raise InputError(f"Another process has just started a run in {folder}. Give another --out.")
+
+
 def check_study(folder: Path, stored: Study, study: Study) -> None:
-    _require_same(folder, "the study", stored, study)
+    _require_same(folder, "the study", stored, as_stored(study, stored))
 
 
-def check_inputs(folder: Path, stored: Manifest, ready: PreparedGroup) -> None:
+def as_stored(study: Study, stored: Study) -> Study:
+    """A run with PDL off stays so when the setting is left out, which is what format 1 stored for that."""
+    if study.settings.pdl is None and stored.settings.pdl is False:
+        return replace(study, settings=replace(study.settings, pdl=False))
+    return study
+
+
+def check_inputs(folder: Path, stored: Manifest, group: PreparedGroup) -> None:
     """The checks that need no device."""
-    entrants = {entrant.row.label: entrant for entrant in ready.rows}
-    for turn in _turns_of(stored, ready):
-        _require_same(folder, f"the data of {turn.task}", turn.data_sha256[:12], ready.task.sha256()[:12])
+    rows = {prepared.row.label: prepared for prepared in group.rows}
+    for turn in (turn for turn in stored.turns if (turn.group, turn.task) == (group.group.label, group.group.task)):
+        _require_same(folder, f"the data of {turn.task}", turn.data_sha256[:12], group.task.sha256()[:12])
         for was in turn.rows:
-            now = entrants[was.label]
+            now = rows[was.label]
             _require_same(folder, f"the weights of {was.label!r}", was.weights_sha256[:12], now.checkpoint.sha256[:12])
             _require_same(folder, f"the prompts of {was.label!r}", was.prompts_sha256[:12], now.prompts_sha256()[:12])
 
 
-def _turns_of(stored: Manifest, ready: PreparedGroup) -> list[Turn]:
-    return [turn for turn in stored.turns if (turn.group, turn.task) == (ready.group.label, ready.group.task)]
+def check_machine(folder: Path, stored: Environment, environment: Environment) -> None:
+    _require_same(folder, "the device", _device(stored), _device(environment))
+    _require_same(folder, "a library", _software(stored), _software(environment))
 
 
-def stored_turns(
-    folder: Path, stored: Manifest, seated: Sequence[tuple[PreparedGroup, list[PlannedRow]]]
-) -> list[TurnPlan]:
-    """The turns as they were first cut, whatever memory is free now."""
-    plans = []
-    for ready, seats in seated:
-        check_inputs(folder, stored, ready)
-        turns = _turns_of(stored, ready)
-        engines = {record.engine for turn in turns for record in turn.rows}
-        _require_same(
-            folder, "the engine", " and ".join(sorted(engines)), " and ".join(sorted({s.engine for s in seats}))
-        )
-        by_name = {(seat.entrant.row.label, seat.engine): seat for seat in seats}
-        plans += [TurnPlan(ready, tuple(by_name[c.label, c.engine] for c in turn.rows)) for turn in turns]
-    return plans
-
-
-def check_unchanged(folder: Path, stored: Manifest, environment: Environment, turns: Sequence[Turn]) -> None:
-    _require_same(folder, "the device", _device(stored.environment), _device(environment))
-    _require_same(folder, "a library", _software(stored.environment), _software(environment))
-    for old, new in zip(stored.turns, turns, strict=True):
-        for was, now in zip(old.rows, new.rows, strict=True):
-            _require_same(folder, f"the file of the method {was.method}", was.method_sha256, now.method_sha256)
-            for field in ("interpreted", "engine_settings", "hidden_passes", "marker", "last_marker", "rule"):
-                _require_same(folder, f"the {field} of {was.label!r}", getattr(was, field), getattr(now, field))
+def check_rows(folder: Path, stored: Turn, plan: TurnPlan, settings: Settings, device: torch.device) -> None:
+    for row in plan.rows:
+        obstacle = engine_for(row.choice, device).obstacle(row.prepared.checkpoint.networks, row.torch_dtype)
+        if obstacle is not None:
+            raise InputError(f"The run in {folder} cannot go on, because {row.engine} can no longer run: {obstacle}.")
+    for was, now in zip(stored.rows, describe_turn(plan, settings, device).rows, strict=True):
+        _require_same(folder, f"the file of the method {was.method}", was.method_sha256, now.method_sha256)
+        for field in ("interpreted", "marker", "last_marker", "rule"):
+            _require_same(folder, f"the {field} of {was.label!r}", getattr(was, field), getattr(now, field))
 
 
 def _device(environment: Environment) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """A study's rows made ready without a device: checkpoints opened and checked, and every prompt tokenized."""
 
 import hashlib
+import math
 import random
 import re
 from collections.abc import Callable, Iterator
@@ -16,7 +17,7 @@ from icot_perf.engines.runner import Request, Workload
 from icot_perf.errors import InputError
 from icot_perf.methods import find_method
 from icot_perf.methods.method import Method
-from icot_perf.methods.rehearsal import Footprint, rehearse
+from icot_perf.methods.rehearsal import Footprint, footprints
 from icot_perf.models.checkpoint import Checkpoint
 from icot_perf.models.layouts import open_checkpoint
 from icot_perf.records.study import METHOD_SETTINGS, Dtype, Group, Row, Study
@@ -31,10 +32,13 @@ _GOLD_SAMPLE = 200
 class PreparedRow:
     """One row on one task."""
 
+    name: str  # in messages
     row: Row
+    task: Task
     checkpoint: Checkpoint
     method: Method
-    footprint: Footprint
+    footprint: Footprint  # the examples' mean number of hidden passes, and the most positions that they add
+    may_pad: bool
     timing_only: bool
     requests: tuple[Request, ...]
     cut_short: frozenset[int]  # the timing-only examples whose gold is longer than the row's cap
@@ -48,15 +52,16 @@ class PreparedRow:
             extra,
             max(request.max_new_tokens for request in self.requests),
             max(len(request.prompt_ids) + max(extra, 0) + request.max_new_tokens for request in self.requests),
+            self.may_pad,
         )
 
     def prompts_sha256(self) -> str:
         return hashlib.sha256(msgspec.json.encode(self.requests)).hexdigest()
 
-    def gold_tokens(self, task: Task) -> float | None:
+    def gold_tokens(self) -> float | None:
         """The mean length of the first gold outputs in the method's format, if the task has what that needs."""
         try:
-            return fmean(_gold_length(self.method, example) for example in task.examples[:_GOLD_SAMPLE])
+            return fmean(_gold_length(self.method, example) for example in self.task.examples[:_GOLD_SAMPLE])
         except InputError:
             return None
 
@@ -71,7 +76,7 @@ class PreparedGroup:
     group: Group
     task: Task
     dtype: Dtype
-    entrants: tuple[PreparedRow, ...]
+    rows: tuple[PreparedRow, ...]
 
 
 def prepare(study: Study) -> list[PreparedGroup]:
@@ -80,39 +85,37 @@ def prepare(study: Study) -> list[PreparedGroup]:
     read_task, opener = cache(load_task), cache(open_checkpoint)
     tasks = [read_task(group.source, limit=settings.limit, seed=settings.seed) for group in study.groups]
     methods = {row.method: find_method(row.method) for group in study.groups for row in group.rows}
-    ready = []
+    prepared = []
     for group, task in zip(study.groups, tasks, strict=True):
-        entrants = []
+        rows, place = [], ", ".join(filter(None, (group.label, group.task)))
         for row in group.rows:
-            with _naming(group, row):
-                entrants.append(_entrant(row, methods[row.method], task, opener, settings.seed))
-        ready.append(PreparedGroup(group, task, group.dtype or _stored_dtype(entrants), tuple(entrants)))
-    return ready
+            name, kind = f"Row {row.label!r} ({place})", methods[row.method]
+            try:
+                rows.append(_prepare_row(name, row, kind, task, _open(row, kind, opener), settings.seed))
+            except InputError as error:
+                raise InputError(f"{name}: {error}") from error
+        prepared.append(PreparedGroup(group, task, group.dtype or _stored_dtype(rows), tuple(rows)))
+    return prepared
 
 
-@contextmanager
-def _naming(group: Group, row: Row) -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        raise InputError(f"{row_name(group.label, group.task, row.label)}: {error}") from error
+def synthetic_row(checkpoint: Checkpoint, prompt_tokens: int, new_tokens: int, examples: int) -> PreparedRow:
+    """Plain decoding of seeded random prompts, which every process draws alike."""
+    task = load_task(f"synthetic:{prompt_tokens}:{new_tokens}", limit=examples, seed=0)
+    return _prepare_row("The model", Row("model", checkpoint.network.name), Method, task, checkpoint, seed=0)
 
 
-def row_name(group: str, task: str, label: str) -> str:
-    return f"Row {label!r} ({', '.join(filter(None, (group, task)))})"
-
-
-def _entrant(row: Row, kind: type[Method], task: Task, opener: Callable[..., Checkpoint], seed: int) -> PreparedRow:
+def _open(row: Row, kind: type[Method], opener: Callable[..., Checkpoint]) -> Checkpoint:
     for setting in METHOD_SETTINGS:
         if getattr(row, setting) is not None and setting not in kind.takes:
             raise InputError(f"The method {row.method} has no use for {setting}. Remove it, or choose another method.")
-    checkpoint = opener(
-        row.model, kind=kind.layout, base=row.base, lora_alpha=row.lora_alpha, extras=tuple(kind.extras)
-    )
+    return opener(row.model, kind=kind.layout, base=row.base, lora_alpha=row.lora_alpha, extras=tuple(kind.extras))
+
+
+def _prepare_row(name: str, row: Row, kind: type[Method], task: Task, checkpoint: Checkpoint, seed: int) -> PreparedRow:
     with _blaming(row):
         method = kind(row, checkpoint)
     known_rule(method.rule)
-    footprint = rehearse(method, checkpoint)
+    footprint_at = footprints(method, checkpoint)
     timing_only = row.timing_only or checkpoint.random or task.lengths is not None
     context = min(network.context for network in checkpoint.networks)
     vocabulary, noise = checkpoint.network.vocabulary, random.Random(seed)
@@ -129,14 +132,25 @@ def _entrant(row: Row, kind: type[Method], task: Task, opener: Callable[..., Che
         elif row.max_new_tokens is not None and wanted > row.max_new_tokens:
             wanted = row.max_new_tokens
             cut_short.add(index)
-        room = context - len(prompt) - max(footprint.extra_positions, 0)
+        room = context - len(prompt) - max(footprint_at(min(len(prompt), context)).extra_positions, 0)
         if room < (needed := wanted if timing_only else 1):
             raise InputError(
                 f"{example.place} does not fit the model's context of {context} positions: the prompt takes "
                 f"{context - room} and the output needs {needed}. Shorten it, or use a model with a longer context."
             )
         requests.append(Request(prompt, min(wanted, room), method.eos_id, 0 if timing_only else method.eos_count))
-    return PreparedRow(row, checkpoint, method, footprint, timing_only, tuple(requests), frozenset(cut_short))
+    footprint, may_pad = _overall(footprint_at, [len(request.prompt_ids) for request in requests])
+    return PreparedRow(
+        name, row, task, checkpoint, method, footprint, may_pad, timing_only, tuple(requests), frozenset(cut_short)
+    )
+
+
+def _overall(footprint_at: Callable[[int], Footprint], lengths: list[int]) -> tuple[Footprint, bool]:
+    """With whether the prompts may be padded: not if the method would then do other work."""
+    each = [footprint_at(length) for length in lengths]
+    padded = {footprint_at(max(lengths) + more) for more in (1, 64, max(lengths))}
+    passes, positions = zip(*each, strict=True)
+    return Footprint(math.ceil(fmean(passes)), max(positions)), len({*each, *padded}) == 1
 
 
 @contextmanager
@@ -181,11 +195,11 @@ def _gold_length(method: Method, example: Example) -> int:
         return len(tokenizer.encode(tokenizer.eos + method.gold_output(example), start=False)) - before
 
 
-def _stored_dtype(entrants: list[PreparedRow]) -> Dtype:
+def _stored_dtype(rows: list[PreparedRow]) -> Dtype:
     stored = {
-        str(entrant.checkpoint.dtype).removeprefix("torch."): entrant.row.label
-        for entrant in entrants
-        if not entrant.checkpoint.random
+        str(prepared.checkpoint.dtype).removeprefix("torch."): prepared.row.label
+        for prepared in rows
+        if not prepared.checkpoint.random
     }
     if len(stored) > 1 or not stored.keys() <= set(get_args(Dtype)):
         found = " and ".join(f"{label!r} is stored in {dtype}" for dtype, label in stored.items())

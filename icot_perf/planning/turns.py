@@ -1,102 +1,128 @@
-"""Putting ready rows on engines, and into turns that fit the device's memory."""
+"""Putting prepared rows on their engines, and into turns that fit the device's memory."""
 
-from collections.abc import Callable, Iterable
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 
 from icot_perf.analysis.schedule import round_examples
-from icot_perf.engines import ENGINES, REFERENCE, choose_engine
+from icot_perf.engines import ENGINES
 from icot_perf.errors import InputError
-from icot_perf.machine.device import Device
+from icot_perf.machine.device import free_bytes
 from icot_perf.methods import method_sha256
+from icot_perf.planning.engines import engine_for
 from icot_perf.planning.rows import PreparedGroup, PreparedRow
+from icot_perf.records.engines import EngineChoice
 from icot_perf.records.runs import RowRecord, Turn
-from icot_perf.records.study import Settings
+from icot_perf.records.study import Dtype, Settings
 
 _WORKSPACE = 1.05  # activations, graphs and the allocator's slack, as a share of weights and caches
 
 
-class PlannedRow(NamedTuple):
-    """A row on an engine: what becomes a record."""
+@dataclass(frozen=True, eq=False)
+class PlannedRow:
+    """A prepared row on one engine."""
 
-    entrant: PreparedRow
-    engine: str
+    prepared: PreparedRow
+    dtype: Dtype
+    choice: EngineChoice
+
+    @property
+    def engine(self) -> str:
+        return self.choice.taken.engine
+
+    @property
+    def torch_dtype(self) -> torch.dtype:
+        dtype: torch.dtype = getattr(torch, self.dtype)
+        return dtype
 
 
 class TurnPlan(NamedTuple):
-    ready: PreparedGroup
-    seats: tuple[PlannedRow, ...]
+    group: PreparedGroup
+    rows: tuple[PlannedRow, ...]
 
 
-def seat_group(
-    ready: PreparedGroup, settings: Settings, bench: Device, notify: Callable[[str], None]
-) -> list[PlannedRow]:
-    """Every row on every engine. `auto` takes one engine for the whole group, or its speeds would not compare."""
-    networks = [network for entrant in ready.rows for network in entrant.checkpoint.networks]
-    engines = []
-    for name in settings.engines:
-        engine, reasons = choose_engine(name, networks, getattr(torch, ready.dtype), bench.device, settings.pdl)
-        engines.append(engine)
-        if name == "auto":
-            notify(
-                f"Engine: {engine} on {bench.device}, the fastest that can run." + "".join(f" {r}." for r in reasons)
-            )
-    if settings.pdl and "triton" not in engines:
-        raise InputError("--pdl is a switch of the triton engine, which this run does not use. Remove it.")
-    return [PlannedRow(entrant, engine) for entrant in ready.rows for engine in dict.fromkeys(engines)]
+class Room(NamedTuple):
+    """The memory that a turn may take."""
+
+    device: torch.device
+    device_bytes: float
+    host_bytes: float
 
 
-def split_into_turns(
-    ready: PreparedGroup, seats: list[PlannedRow], settings: Settings, bench: Device
-) -> list[TurnPlan]:
+def measure_room(settings: Settings, device: torch.device) -> Room:
+    own = free_bytes(device) if settings.memory_gb is None else settings.memory_gb * 1e9
+    return Room(device, own, free_bytes(torch.device("cpu")))
+
+
+def plan_rows(group: PreparedGroup, choices: Sequence[EngineChoice]) -> tuple[PlannedRow, ...]:
+    return tuple(PlannedRow(prepared, group.dtype, choice) for prepared in group.rows for choice in choices)
+
+
+def plan_turns(group: PreparedGroup, choices: Sequence[EngineChoice], room: Room) -> list[TurnPlan]:
     """As few turns as fit, each row together with the baseline on its engine."""
-    room = bench.free_bytes() if settings.memory_gb is None else settings.memory_gb * 1e9
-    baselines = {seat.engine: seat for seat in seats if seat.entrant.row.label == ready.group.baseline}
+    rows = plan_rows(group, choices)
+    baselines = {row.engine: row for row in rows if row.prepared.row.label == group.group.baseline}
     turns: list[set[PlannedRow]] = []
-    for seat in [seat for seat in seats if seat not in baselines.values()] or seats:
-        pair = {seat, baselines.get(seat.engine, seat)}
-        if turns and _bytes_needed(turns[-1] | pair, ready, bench) <= room:
+    for row in [row for row in rows if row not in baselines.values()] or rows:
+        pair = {row, baselines.get(row.engine, row)}
+        if turns and _bytes_needed(turns[-1] | pair, room.device) <= room.device_bytes:
             turns[-1] |= pair
-        elif (needed := _bytes_needed(pair, ready, bench)) <= room:
-            turns.append(pair)
         else:
-            rows = " and ".join(sorted(repr(member.entrant.row.label) for member in pair))
-            raise InputError(
-                f"Not enough memory for {rows} in {ready.dtype} on {seat.engine}: about {needed / 1e9:.3g} GB is "
-                f"needed, and {bench.device} has {room / 1e9:.3g} GB for it. Free some, or use a smaller --dtype."
-            )
-    return [TurnPlan(ready, tuple(seat for seat in seats if seat in turn)) for turn in turns]
+            _require_room(pair, _bytes_needed(pair, room.device), str(room.device), room.device_bytes)
+            turns.append(pair)
+        if room.device.type == "cuda":
+            _require_room(pair, max(passing_bytes(member.prepared) for member in pair), "the host", room.host_bytes)
+    return [TurnPlan(group, tuple(row for row in rows if row in turn)) for turn in turns]
 
 
-def _bytes_needed(seats: Iterable[PlannedRow], ready: PreparedGroup, bench: Device) -> float:
-    weights, values = {}, 0
-    for entrant, engine in seats:
-        weights[entrant.checkpoint.sha256, engine] = entrant.checkpoint.parameters
-        positions = entrant.workload().positions
-        values += sum(2 * positions * network.cache_width for network in entrant.checkpoint.networks)
-    gated = [count for (_, engine), count in weights.items() if engine != REFERENCE]
-    if bench.device.type == "cpu":  # the parity gate's reference is in the host's memory, one at a time
-        values += max(gated, default=0)
-    return float(_WORKSPACE * (values + sum(weights.values())) * getattr(torch, ready.dtype).itemsize)
+def _require_room(pair: set[PlannedRow], needed: float, place: str, available: float) -> None:
+    if needed > available:
+        labels, row = " and ".join(sorted(repr(row.prepared.row.label) for row in pair)), next(iter(pair))
+        raise InputError(
+            f"Not enough memory for {labels} in {row.dtype} on {row.engine}: about {needed / 1e9:.3g} GB is "
+            f"needed, and {place} has {available / 1e9:.3g} GB for it. Free some, or use a smaller --dtype."
+        )
 
 
-def describe_turn(turn: TurnPlan, settings: Settings, bench: Device) -> Turn:
-    group, task = turn.ready.group, turn.ready.task
+def passing_bytes(row: PreparedRow) -> int:
+    """What loading or the parity gate holds at a time beyond the weights, on the host and on a card alike.
+
+    That is the largest tensor as it is stored and in float32, and three copies of one output's logits.
+    """
+    largest = max(math.prod(stored.shape) for net in row.checkpoint.networks for stored in net.tensors.values())
+    return 8 * largest + 12 * row.workload().max_new_tokens * row.checkpoint.network.vocabulary
+
+
+def _bytes_needed(rows: Iterable[PlannedRow], device: torch.device) -> float:
+    weights, caches, gate = {}, 0, 0
+    for row in rows:
+        checkpoint, size = row.prepared.checkpoint, row.torch_dtype.itemsize
+        weights[checkpoint.sha256, row.engine] = checkpoint.parameters * size
+        caches += sum(2 * row.prepared.workload().positions * net.cache_width * size for net in checkpoint.networks)
+        if not ENGINES[row.engine].is_reference:  # on a card, the gate's reference takes only the room that is left
+            gate = max(gate, checkpoint.parameters * size if device.type == "cpu" else passing_bytes(row.prepared))
+    return _WORKSPACE * (sum(weights.values()) + caches + gate)
+
+
+def describe_turn(plan: TurnPlan, settings: Settings, device: torch.device) -> Turn:
+    group, task = plan.group.group, plan.group.task
     count = len(task.examples)
-    records = tuple(_describe_seat(seat, turn.ready, settings, bench) for seat in turn.seats)
+    rows = tuple(_describe_row(row, device) for row in plan.rows)
     rounds = len(round_examples(count, settings.rounds))
-    return Turn(group.label, group.task, group.baseline, task.generated, task.sha256(), count, rounds, records)
+    return Turn(group.label, group.task, group.baseline, task.generated, task.sha256(), count, rounds, rows)
 
 
-def _describe_seat(seat: PlannedRow, ready: PreparedGroup, settings: Settings, bench: Device) -> RowRecord:
-    entrant, method = seat.entrant, seat.entrant.method
-    engine = ENGINES[seat.engine](bench.device, settings.pdl)
+def _describe_row(planned: PlannedRow, device: torch.device) -> RowRecord:
+    prepared, method, engine = planned.prepared, planned.prepared.method, engine_for(planned.choice, device)
     return RowRecord(
-        label=entrant.row.label,
-        engine=seat.engine,
-        method=entrant.row.method,
-        dtype=ready.dtype,
+        label=prepared.row.label,
+        engine=planned.engine,
+        choice=planned.choice,
+        method=prepared.row.method,
+        dtype=planned.dtype,
         prompt=method.prompt,
         marker=method.marker,
         last_marker=method.last_marker,
@@ -104,15 +130,15 @@ def _describe_seat(seat: PlannedRow, ready: PreparedGroup, settings: Settings, b
         eos_count=method.eos_count,
         max_new_tokens=method.max_new_tokens,
         rule=method.rule,
-        timing_only=entrant.timing_only,
-        synthetic_ids=method.tokenizer.synthetic or ready.task.lengths is not None,
-        hidden_passes=entrant.footprint.hidden_passes,
-        weights_sha256=entrant.checkpoint.sha256,
-        prompts_sha256=entrant.prompts_sha256(),
-        engine_settings=engine.settings(entrant.checkpoint.networks, getattr(torch, ready.dtype)),
-        shape=entrant.checkpoint.network.shape,
-        method_sha256=method_sha256(entrant.row.method),
-        gold_tokens=None if entrant.timing_only else entrant.gold_tokens(ready.task),
+        timing_only=prepared.timing_only,
+        synthetic_ids=method.tokenizer.synthetic or prepared.task.lengths is not None,
+        hidden_passes=prepared.footprint.hidden_passes,
+        weights_sha256=prepared.checkpoint.sha256,
+        prompts_sha256=prepared.prompts_sha256(),
+        engine_settings=engine.settings(prepared.checkpoint.networks, planned.torch_dtype),
+        shape=prepared.checkpoint.network.shape,
+        method_sha256=method_sha256(prepared.row.method),
+        gold_tokens=None if prepared.timing_only else prepared.gold_tokens(),
         interpreted=engine.interpreted,
-        notices=entrant.notices(),
+        notices=prepared.notices(),
     )

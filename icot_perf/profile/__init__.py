@@ -38,18 +38,15 @@ def profile(
     folder = Path("runs", f"{datetime.now():%Y%m%d-%H%M%S}-{secrets.token_hex(2)}") if out is None else Path(out)
 
     from icot_perf.analysis.summary import summarize
+    from icot_perf.launching.jobs import launch  # imports torch
     from icot_perf.launching.processes import measure_in_processes
+    from icot_perf.profile.run import measure
     from icot_perf.store import read_run
 
     if sbatch is not None:
-        from icot_perf.launching.jobs import launch  # imports torch
-
-        report = summarize(launch(resolved.study, sbatch, folder))
+        report = summarize(launch(measure, resolved.study, sbatch, folder))
         return replace(report, finished=report.finished and len(report.runs) == len(resolved.study.groups))
     if processes is not None:
-        return summarize([read_run(run) for run in measure_in_processes(resolved.study, folder, processes)])
-
-    from icot_perf.measuring.trace import measure_and_trace  # imports torch
-
-    measure_and_trace(resolved.study, folder)
+        return summarize([read_run(run) for run in measure_in_processes(measure, resolved.study, folder, processes)])
+    measure(resolved.study, folder)
     return summarize([read_run(folder)])

@@ -41,7 +41,7 @@ def command(
     engines: Annotated[list[str] | None, Option("--engine", help="auto, hf, compiled or triton. Repeatable.")] = None,
     dtype: Annotated[str | None, Option(help="float32, bfloat16 or float16. Default: as stored.")] = None,
     device: Annotated[str | None, Option(help="auto, cpu, cuda or cuda:N.")] = None,
-    pdl: Annotated[bool | None, Option(help="Programmatic dependent launch in triton. Default: off.")] = None,
+    pdl: Annotated[bool | None, Option(help="Programmatic dependent launch in triton. Default: as checked.")] = None,
     threads: Annotated[int | None, Option(help="CPU threads. Default: torch's.")] = None,
     memory_gb: Annotated[float | None, Option(help="The memory that rows may take together.")] = None,
     limit: Annotated[int | None, Option(help="Take the first N examples.")] = None,
@@ -105,8 +105,8 @@ def _sbatch_option(text: str) -> tuple[str, str | bool]:
 
 
 def _print_plan(study: Study, sbatch: dict[str, Any] | None, json: bool) -> None:
-    from icot_perf.launching.jobs import plan_launch
-    from icot_perf.planning.dry_run import plan_lines, plan_study
+    from icot_perf.launching.jobs import preview_launch
+    from icot_perf.planning.dry_run import preview_lines, preview_study
 
-    plan = plan_study(study) if sbatch is None else plan_launch(study, sbatch)
-    print(msgspec.json.encode(plan).decode() if json else "\n".join(map(printable, plan_lines(plan))))
+    plan = preview_study(study) if sbatch is None else preview_launch(study, sbatch)
+    print(msgspec.json.encode(plan).decode() if json else "\n".join(map(printable, preview_lines(plan))))

@@ -1,10 +1,10 @@
-"""The frozen types that a run folder stores. A change to a stored field needs a new `FORMAT_VERSION`."""
+"""The frozen types that a run folder stores. A change to a stored field needs a new format and a migration."""
 
 from typing import dataclass_transform
 
 import msgspec
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 @dataclass_transform(frozen_default=True)

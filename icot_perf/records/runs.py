@@ -1,19 +1,20 @@
 """The three files of a run folder: `Manifest` is run.json, `Sample` a line of samples.jsonl, `Reading` of gpu.jsonl.
 
-A *record* is one row on one engine. A *turn* is the records of one group that are in memory together and share
-rounds. Most groups need one turn; where there are more, the baseline is measured in each.
+A *turn* is the rows of one group that are in memory together and share rounds, each on one engine. Most groups need one
+turn; where there are more, the baseline is measured in each.
 """
 
 from typing import Literal, NamedTuple
 
 from msgspec import field
+from msgspec.structs import replace
 
 from icot_perf.records import Record
 from icot_perf.records.conditions import Environment, Snapshot
+from icot_perf.records.engines import EngineChoice
 from icot_perf.records.study import Dtype, Rule, Study
 
 StopReason = Literal["eos", "cap", "context", "assumed"]  # assumed: a timing-only row reached the gold's length
-Tiles = dict[str, dict[str, bool | int | str]]  # the fields of tuned tiles, by the key of their shape
 
 
 class Sample(Record):
@@ -35,6 +36,7 @@ class Sample(Record):
     stop_reason: StopReason
     past_answer: bool  # the model had finished its answer, and the stop rule let it go on
     latency_ns: int
+    passes: int | None = None  # the forward passes that this call needed; None if they were not counted
 
 
 class Reading(Record):
@@ -96,6 +98,7 @@ class RowRecord(Record):
 
     label: str
     engine: str
+    choice: EngineChoice
     method: str
     dtype: Dtype
     prompt: str
@@ -106,7 +109,7 @@ class RowRecord(Record):
     rule: Rule
     timing_only: bool
     synthetic_ids: bool
-    hidden_passes: int  # forward passes per example beyond one per generated token
+    hidden_passes: int  # as planned, beyond one for each generated token; `Sample.passes` has what ran
     weights_sha256: str  # of the weights and the model's config
     prompts_sha256: str
     engine_settings: dict[str, str]
@@ -143,6 +146,9 @@ class Turn(Record):
     rounds_done: int = 0
     finished: bool = False  # all rounds, the closing parity check and the probes are done
 
+    def with_row(self, position: int, row: RowRecord) -> "Turn":
+        return replace(self, rows=(*self.rows[:position], row, *self.rows[position + 1 :]))
+
 
 class Manifest(Record):
     format_version: int
@@ -156,12 +162,22 @@ class Manifest(Record):
     rejected: str | None = None  # the parity failure that voids the run
 
     @property
-    def finished(self) -> bool:
-        return all(turn.finished for turn in self.turns)
+    def next_turn(self) -> int | None:
+        return next((index for index, turn in enumerate(self.turns) if not turn.finished), None)
 
     @property
-    def awaits_trace(self) -> bool:
-        return self.study.settings.trace and any(one.awaits_trace for turn in self.turns for one in turn.rows)
+    def finished(self) -> bool:
+        """Whether all figures are there. Traces may still be missing."""
+        return self.next_turn is None
+
+    @property
+    def done(self) -> bool:
+        """Whether nothing is left to add."""
+        waiting = self.study.settings.trace and any(row.awaits_trace for turn in self.turns for row in turn.rows)
+        return self.finished and not waiting
+
+    def with_turn(self, index: int, turn: Turn) -> "Manifest":
+        return replace(self, turns=(*self.turns[:index], turn, *self.turns[index + 1 :]))
 
 
 class Run(NamedTuple):

@@ -51,7 +51,7 @@ class Settings(Record):
     limit: Count | None = None
     rounds: Annotated[int, Meta(ge=1, le=1000)] = 10
     seed: Annotated[int, Meta(ge=0, le=2**32)] = 0
-    pdl: bool = False
+    pdl: bool | None = None  # None leaves it to the check
     threads: Annotated[int, Meta(ge=1, le=1024)] | None = None
     memory_gb: Annotated[float, Meta(gt=0, le=1e6)] | None = None
     clock_tolerance: Annotated[float, Meta(ge=0, le=1)] = 0.02  # how far apart a round's SM clocks may lie

@@ -38,6 +38,15 @@ _RANDOM: dict[str, Callable[[Checkpoint], Checkpoint]] = {
 
 
 @quietly()
+def open_any(model: str, base: str | None) -> Checkpoint:
+    """Whatever its method, for its shape alone: the values of its weights may not be the right ones."""
+    if model.startswith(shapes.PREFIX):
+        return shapes.random_checkpoint(model, None)
+    source = Source(locate(model, weights=True), model, base, lora_alpha=1.0)
+    return next(layout for layout in LAYOUTS if layout.matches(source)).open(source)
+
+
+@quietly()
 def open_checkpoint(
     model: str,
     *,

@@ -1,0 +1,58 @@
+"""Try every engine on this machine: `python -m icot_perf.check`."""
+
+import os
+
+from icot_perf.errors import InputError
+from icot_perf.records import Record
+from icot_perf.records.conditions import Environment
+from icot_perf.records.engines import Trial
+
+__all__ = ["check"]
+
+
+class CheckResult(Record):
+    shape: str  # of the stand-in that was run
+    dtype: str
+    engines: tuple[Trial, ...]
+    chosen: str | None  # the engine that `auto` takes; None if none passed
+    chosen_pdl: bool
+    environment: Environment
+
+
+def check(
+    model: str | os.PathLike[str] = "random:gpt2",
+    *,
+    base: str | os.PathLike[str] | None = None,
+    dtype: str | None = None,
+    device: str = "auto",
+    time_limit: float | None = None,
+) -> CheckResult:
+    """Try each engine in a process of its own, on random weights of the model's shape, and keep the result for `auto`.
+
+    An engine that fails raises nothing: its entry has `ok` false, a `reason` and a `remedy`.
+    """
+    if time_limit is not None and not 0 < time_limit <= 1e6:
+        raise InputError(f"--time-limit is {time_limit}. Give the seconds that one engine may take.")
+
+    from icot_perf.checking.checks import check_candidates, describe_machine  # imports torch
+    from icot_perf.models.shapes import stand_in, stand_in_shape
+    from icot_perf.planning.engines import fastest_first, obstacles, open_subject
+
+    subject = open_subject(os.fspath(model), None if base is None else os.fspath(base), dtype, device)
+    found = obstacles(subject)
+    able = [candidate for candidate, reason in found.items() if reason is None]
+    trials = check_candidates(subject, able, afresh=True, limit_s=time_limit)
+    passed = fastest_first(trials)
+    if subject.device.type != "cuda":  # there `auto` reads no result, and tries the engines in their usual order
+        passed.sort(key=able.index)
+    # ICoT-KD has two networks. Each candidate is shown on one that it failed, or else on the one that generates.
+    shown = {trial.candidate: trial for trial in sorted(trials, key=lambda trial: not trial.ok)}
+    engines = (shown.get(one) or Trial(one.engine, one.pdl, ok=False, reason=reason) for one, reason in found.items())
+    return CheckResult(
+        shape=stand_in(stand_in_shape(subject.networks[-1])).network.shape,
+        dtype=subject.dtype_name,
+        engines=tuple(engines),
+        chosen=passed[0].engine if passed else None,
+        chosen_pdl=bool(passed) and passed[0].pdl,
+        environment=describe_machine(subject.device),
+    )

@@ -1,0 +1,130 @@
+"""Running the trials one after another, so that a hang or a crash costs one candidate, and keeping their results."""
+
+import os
+import re
+import tempfile
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import IO, Any, NamedTuple
+
+import msgspec
+import torch
+from msgspec.structs import replace
+
+from icot_perf.checking.trial import run_trial
+from icot_perf.commands import notify
+from icot_perf.errors import InputError, RunError
+from icot_perf.launching.worker import Worker
+from icot_perf.machine.cache import recall, remember
+from icot_perf.machine.device import Device, card_reader
+from icot_perf.models.shapes import stand_in_shape
+from icot_perf.planning.engines import Subject
+from icot_perf.planning.tiles import known_tiles, source_sha256
+from icot_perf.records.conditions import Environment
+from icot_perf.records.engines import Candidate, EngineChoice, Trial
+from icot_perf.records.study import Dtype
+
+LIMIT_S = 300.0  # for one candidate
+_LOG_BYTES = 8000
+
+
+class _Cause(NamedTuple):
+    pattern: str  # in the reason or the log
+    remedy: str
+    passing: bool = False  # it may be gone next time, so the result is not kept
+
+
+_CAUSES = (
+    _Cause(r"out of memory|can't allocate memory|signal 9", "Free memory on the card and the host.", passing=True),
+    _Cause(r"busy or unavailable", "The card admits one process at a time, and another holds it.", passing=True),
+    _Cause(r"No space left|quota exceeded", "Make room for the compilers' caches.", passing=True),
+    _Cause(r"Python\.h", "Install Python's headers (on Debian and Ubuntu, python3-dev)."),
+    _Cause(r"libcuda\.so|-lcuda", "Set TRITON_LIBCUDA_PATH to the folder that holds the driver's libcuda.so.1."),
+    _Cause(r"[Cc]ompiler|CppCompile|CalledProcessError", "Install gcc and g++, or set CC and CXX to ones that work."),
+    _Cause(r"did not finish", "If the machine is merely slow, run `icot-perf check` with a longer --time-limit."),
+    _Cause(r"", "Please report this with the file that `icot-perf check --output FILE` writes."),
+)
+
+_this_process: dict[bytes, Trial] = {}  # so that a study's groups share a result even where the cache fails
+
+
+def check_on_a_card(subject: Subject, candidates: Sequence[Candidate]) -> list[Trial]:
+    """What `profile` knows of the candidates. On a CPU that is nothing, since the check would cost more than it saves."""
+    return check_candidates(subject, candidates) if subject.device.type == "cuda" else []
+
+
+def check_candidates(
+    subject: Subject, candidates: Sequence[Candidate], *, afresh: bool = False, limit_s: float | None = None
+) -> list[Trial]:
+    """A trial of each candidate on each distinct shape. Unless `afresh`, one that was kept stands."""
+    trials, machine = [], _machine(subject.device)
+    dtype = subject.dtype_name
+    for network in {repr(stand_in_shape(network)): network for network in subject.networks}.values():
+        shape = stand_in_shape(network)
+        choices = [EngineChoice(one, tuned_tiles=known_tiles(one, [network], *subject[1:])) for one in candidates]
+        keys = {one.taken: msgspec.json.encode([machine, shape, dtype, one], order="sorted") for one in choices}
+        known = {} if afresh else {one: _this_process.get(key) or recall(key, Trial) for one, key in keys.items()}
+        if missing := [choice for choice in choices if known.get(choice.taken) is None]:
+            notify(f"Checking the engines on {subject.device} for {network.shape} in {dtype}. The result is kept.")
+            for trial in _run_trials(shape, dtype, subject.device, missing, limit_s or LIMIT_S):
+                known[trial.candidate] = _this_process[keys[trial.candidate]] = trial
+                if trial.ok or not _cause(trial).passing:
+                    remember(keys[trial.candidate], trial)
+        trials += [known[candidate] for candidate in candidates]
+    if not afresh:
+        for failed in (trial for trial in trials if not trial.ok):
+            notify(f"{failed.candidate} failed its check. {failed.remedy} `icot-perf check` tries it again.")
+    return trials
+
+
+def describe_machine(target: torch.device) -> Environment:
+    """Without taking the card."""
+    with card_reader(target) as card:
+        return Device(target, card).environment()
+
+
+def _machine(target: torch.device) -> object:
+    """The kind of card and not the card itself, so that a cluster's jobs share a result."""
+    environment = describe_machine(target)
+    identity = environment.card and (environment.card.name, environment.card.driver, environment.card.memory_bytes)
+    compilers = [os.environ.get(name) for name in ("CC", "CXX", "TRITON_LIBCUDA_PATH")]
+    return [environment.device_name, identity, environment.versions, compilers, source_sha256()]
+
+
+def _run_trials(
+    shape: dict[str, Any], dtype: Dtype, device: torch.device, choices: Sequence[EngineChoice], limit_s: float
+) -> list[Trial]:
+    """The processes import their libraries side by side. Each takes the card only once the one before is gone."""
+    trials = []
+    with ExitStack() as stack:
+        logs = [stack.enter_context(tempfile.TemporaryFile()) for _ in choices]
+        workers = [stack.enter_context(Worker(log)) for log in logs]
+        for worker in workers:
+            worker.submit(_import_libraries)
+        for choice, worker, log in zip(choices, workers, logs, strict=True):
+            started = time.monotonic()
+            try:
+                trial = worker.call(run_trial, shape, dtype, device, choice, limit_s=limit_s)
+            except (InputError, RunError) as error:
+                trial = Trial(choice.taken.engine, choice.taken.pdl, ok=False, reason=str(error))
+            worker.close()
+            trial = replace(trial, seconds=round(time.monotonic() - started, 1), log=_end_of(log))
+            trials.append(trial if trial.ok else replace(trial, remedy=_cause(trial).remedy))
+            notify(f"  {choice.taken} {'passed' if trial.ok else 'failed'} after {trial.seconds:.0f} s.")
+    return trials
+
+
+def _import_libraries() -> None:
+    """Finding this function imports them."""
+
+
+def _end_of(log: IO[bytes]) -> str:
+    log.seek(max(0, log.seek(0, os.SEEK_END) - _LOG_BYTES))
+    return log.read().decode(errors="replace")
+
+
+def _cause(trial: Trial) -> _Cause:
+    """A compiler's own complaint is in the log. The lines of a traceback are left out: their paths name compilers."""
+    said = "\n".join(line for line in trial.log.splitlines() if not line.startswith(" "))
+    return next(cause for cause in _CAUSES if re.search(cause.pattern, f"{trial.reason}\n{said}"))

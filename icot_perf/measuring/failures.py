@@ -1,0 +1,54 @@
+"""What a row's error means: whose fault it is, and what the user is told."""
+
+import errno
+
+import torch
+
+from icot_perf.engines import ENGINES
+from icot_perf.errors import InputError, ParityError, RunError
+from icot_perf.machine.device import is_lost
+from icot_perf.measuring.reference import Reference
+from icot_perf.planning.turns import PlannedRow
+from icot_perf.text import describe_error
+
+_TRIED_TOKENS = 24
+
+
+class EngineFailure(Exception):
+    """The engine that `auto` took could not set a row up, or failed its opening parity gate."""
+
+    def __init__(self, row: PlannedRow, cause: Exception) -> None:
+        label = row.prepared.row.label
+        found = "failed the parity gate on it" if isinstance(cause, ParityError) else "could not be set up on it"
+        super().__init__(f"{label!r} {found}: {explain(cause)}")
+        self.choice = row.choice
+
+
+def is_engines_fault(error: Exception, row: PlannedRow, device: torch.device) -> bool:
+    """It is not if transformers fails on the row too, as with a NaN among the weights: no other engine would help."""
+    if ENGINES[row.engine].is_reference or is_disk_full(error):
+        return False
+    if isinstance(error, ParityError) or is_lost(device):
+        return True
+    request = max(row.prepared.requests, key=lambda request: len(request.prompt_ids))
+    tokens = request.prompt_ids[-1:] * min(request.max_new_tokens, _TRIED_TOKENS)
+    try:
+        Reference(row.prepared, row.torch_dtype, device).logits(request, tokens, exact=False)
+    except Exception as again:
+        return _is_out_of_memory(again) and not _is_out_of_memory(error)
+    return True
+
+
+def is_disk_full(error: Exception) -> bool:
+    """That can be a compiler's cache."""
+    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
+
+
+def explain(error: Exception) -> str:
+    if _is_out_of_memory(error):
+        return "It ran out of memory. Free some, use a smaller --dtype, or give --memory-gb to measure rows in turns."
+    return str(error) if isinstance(error, InputError | RunError) else describe_error(error)
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)

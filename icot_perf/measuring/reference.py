@@ -1,0 +1,103 @@
+"""transformers on a row's own weights, as the parity gate's reference, in whatever room the device has left."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Parameter
+
+from icot_perf.engines.hf import HfDecoder, HfRunner
+from icot_perf.engines.runner import Request, not_a_number
+from icot_perf.machine.device import free_bytes
+from icot_perf.models.architectures import ARCHITECTURES
+from icot_perf.models.network import Network, empty_module, load_module
+from icot_perf.planning.rows import PreparedRow
+from icot_perf.planning.turns import passing_bytes
+
+_SPARE_BYTES = 2**30  # left free on a card, for the reference's activations and its cache
+
+
+class Reference:
+    """Each weight is copied to the device once, if there is room. The others are read again whenever their layer runs.
+
+    So the host never holds the model. A layer has its weights in the dtype of the computation only while it runs.
+    """
+
+    def __init__(self, row: PreparedRow, dtype: torch.dtype, device: torch.device) -> None:
+        self._row, self._stored, self._device = row, dtype, device
+        self._layers = _Layers(dtype, device, _room(row, device))
+        self._modules = [self._layers.module_of(network) for network in row.checkpoint.networks]
+        self._extras = {
+            name: extra.read().to(device, dtype, copy=True) for name, extra in row.checkpoint.extras.items()
+        }
+
+    def logits(self, request: Request, tokens: Sequence[int], exact: bool) -> Tensor:
+        """Those before each of `tokens`: in full float32 if `exact`, or else as transformers would run the row."""
+        self._layers.computed = dtype = torch.float32 if exact else self._stored
+        extras = {name: extra.to(dtype) for name, extra in self._extras.items()}
+        decoders = [HfDecoder(module, self._device) for module in self._modules]
+        with _products("ieee" if exact else torch.backends.cuda.matmul.fp32_precision):
+            rows = HfRunner(decoders, extras, self._row.workload(), self._device).follow(request, tokens).clone()
+        if not (finite := rows.isfinite().all(dim=1)).all():
+            raise not_a_number(int((~finite).nonzero()[0]))
+        return rows
+
+
+def _room(row: PreparedRow, device: torch.device) -> float:
+    """On a CPU, the plan has kept room for all of it."""
+    return math.inf if device.type == "cpu" else free_bytes(device) - passing_bytes(row) - _SPARE_BYTES
+
+
+class _Layers:
+    def __init__(self, dtype: torch.dtype, device: torch.device, room: float) -> None:
+        self.computed = self._stored = dtype
+        self._device, self._room = device, room
+        self._sources: dict[Parameter, Callable[[], Tensor]] = {}
+
+    def module_of(self, network: Network) -> Any:
+        is_known = (
+            network.config.model_type in ARCHITECTURES
+        )  # or else only transformers can tell which tensor is which
+        cpu = torch.device("cpu")
+        module = (
+            empty_module(network.config, self._stored, cpu) if is_known else load_module(network, self._stored, cpu)
+        )
+        for name, parameter in module.named_parameters():
+            source = partial(self._copy, network.tensors[name].read if is_known else parameter.data.detach)
+            fits = parameter.nbytes <= self._room
+            self._room -= parameter.nbytes * fits
+            self._sources[parameter] = source().detach if fits else source
+            parameter.data = torch.empty(0, device=self._device)
+        for layer in module.modules():
+            for name, buffer in layer.named_buffers(recurse=False):
+                setattr(layer, name, buffer.to(self._device))
+        for layer in module.modules():
+            layer.register_forward_pre_hook(self._bring)
+            layer.register_forward_hook(self._release)
+        return module
+
+    def _copy(self, read: Callable[[], Tensor]) -> Tensor:
+        stored = read()
+        return torch.empty(stored.shape, dtype=self._stored, device=self._device).copy_(stored)
+
+    def _bring(self, layer: Any, *_: object) -> None:
+        for parameter in layer.parameters(recurse=False):
+            parameter.data = self._sources[parameter]().to(self.computed)
+
+    def _release(self, layer: Any, *_: object) -> None:
+        for parameter in layer.parameters(recurse=False):
+            parameter.data = parameter.new_empty(0)
+
+
+@contextmanager
+def _products(precision: str) -> Iterator[None]:
+    matmul = torch.backends.cuda.matmul
+    before, matmul.fp32_precision = matmul.fp32_precision, precision
+    try:
+        yield
+    finally:
+        matmul.fp32_precision = before

@@ -1,0 +1,158 @@
+"""The stages of measuring one turn, each of which keeps the run folder up to date."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from msgspec.structs import replace
+
+from icot_perf import store
+from icot_perf.analysis.schedule import round_examples, round_order
+from icot_perf.analysis.validity import round_faults
+from icot_perf.commands import notify
+from icot_perf.errors import ParityError, RunError
+from icot_perf.machine.device import Device, is_lost
+from icot_perf.measuring.clock import time_calls
+from icot_perf.measuring.failures import EngineFailure, explain, is_disk_full, is_engines_fault
+from icot_perf.measuring.loaded_row import LoadedRow, SharedWeights
+from icot_perf.measuring.parity import Output
+from icot_perf.measuring.progress import Progress
+from icot_perf.measuring.samples import Place, make_sample
+from icot_perf.planning.engines import advice
+from icot_perf.planning.turns import TurnPlan
+from icot_perf.records.runs import Reading, RowRecord, Sample
+
+
+class LoadedTurn:
+    """Rows are known by their index in the turn. One that fails is given up, and the others go on."""
+
+    def __init__(self, index: int, plan: TurnPlan, writer: store.RunWriter, device: Device, progress: Progress) -> None:
+        self._index, self._plan, self._writer, self._device, self._progress = index, plan, writer, device, progress
+        self._settings = writer.manifest.study.settings
+        self._turn = writer.manifest.turns[index]
+        self._live: dict[int, LoadedRow] = {}
+        self._outputs: dict[tuple[str, str], list[Output]] = {}
+        if self._turn.rounds_done:
+            self._remember([sample for sample in store.read_run(writer.folder).samples if sample.turn == index])
+
+    def load(self) -> None:
+        shared: SharedWeights = {}
+        for position, (planned, record) in enumerate(zip(self._plan.rows, self._turn.rows, strict=True)):
+            if record.failure is None:
+                self._stage(f"preparing {record.label} on {record.engine}")
+                with self._setting_up(position):
+                    self._live[position] = row = LoadedRow(planned, self._device.torch, shared)
+                    self._update(position, replace(record, setup_s=row.setup_s))
+
+    def gate(self) -> None:
+        self._stage("checking against transformers")
+        for position, row in list(self._live.items()):
+            with self._setting_up(position):
+                self._update(position, replace(self._turn.rows[position], parity_before=row.opening_parity()))
+        self._commit()
+
+    def rounds(self) -> None:
+        """From the last whole round on."""
+        for position, row in list(self._live.items()):
+            with self._giving_up(position):
+                row.warm_up()
+        for number, examples in enumerate(round_examples(self._turn.examples, self._settings.rounds)):
+            if number >= self._turn.rounds_done and self._live:
+                self._round(number, examples)
+
+    def probes(self) -> None:
+        """With the closing parity check."""
+        self._stage("checking outputs and probing")
+        for position, row in list(self._live.items()):
+            record = self._turn.rows[position]
+            with self._giving_up(position):
+                timed = self._outputs[record.label, record.engine]
+                record = replace(record, phases=row.phases())
+                if not row.engine.interpreted:
+                    joules, why_not = row.energy(timed, self._device.card)
+                    record = replace(record, joules_per_example=joules, joules_unavailable=why_not)
+                self._update(position, replace(record, parity_after=row.closing_parity(timed)))
+
+    def finish(self) -> None:
+        self._turn = replace(self._turn, finished=True)
+        self._commit()
+
+    def _round(self, number: int, examples: range) -> None:
+        readings: list[Reading] = []
+        for attempt in range(self._settings.retries + 1):
+            self._stage(f"round {number + 1} of {self._turn.rounds}")
+            samples, latest = self._attempt(number, attempt, examples)
+            readings += latest
+            if not (faults := round_faults(latest, self._settings.clock_tolerance)):
+                break
+            verdict = "measuring it again" if attempt < self._settings.retries else "it is left out of Speed"
+            notify(f"Round {number + 1}: {'; '.join(faults)}; {verdict}.")
+        self._turn = replace(self._turn, rounds_done=number + 1)
+        self._commit(samples, readings)
+        self._remember(samples)
+
+    def _attempt(self, number: int, attempt: int, examples: range) -> tuple[list[Sample], list[Reading]]:
+        turn, positions = self._turn, list(self._live)
+        samples: list[Sample] = []
+        readings = []
+        for position in (positions[place] for place in round_order(len(positions), number)):
+            row, record = self._live[position], turn.rows[position]
+            place = Place(turn.group, turn.task, record.label, record.engine, self._index, number)
+            before = self._device.snapshot()
+            with self._giving_up(position):
+                requests = row.prepared.requests[examples.start : examples.stop]
+                calls = time_calls(row.runner, requests, self._progress.count_call)
+            if position in self._live:
+                readings.append(Reading(*place, attempt, before, self._device.snapshot()))
+                samples += (make_sample(row.prepared, place, *pair) for pair in zip(examples, calls, strict=True))
+        return samples, readings
+
+    @contextmanager
+    def _setting_up(self, position: int) -> Iterator[None]:
+        """Where the engine is at fault, `auto` moves the group to the next, and a named one says what to try."""
+        planned = self._plan.rows[position]
+        with self._giving_up(position):
+            try:
+                yield
+            except Exception as error:
+                if self._turn.rounds_done or not is_engines_fault(error, planned, self._device.torch):
+                    raise
+                if not planned.choice.named and planned.choice.fallbacks:
+                    raise EngineFailure(planned, error) from error
+                kind = ParityError if isinstance(error, ParityError) else RunError
+                raise kind(f"{explain(error).rstrip('.')}. {advice(planned.choice)}") from error
+        if self._turn.rounds_done and (failure := self._turn.rows[position].failure):
+            # It has run here before, so the cause will pass, and giving it up would cost its rounds.
+            raise RunError(f"{planned.prepared.row.label!r} cannot be set up again. {failure} {self._way_on()}")
+
+    @contextmanager
+    def _giving_up(self, position: int) -> Iterator[None]:
+        try:
+            yield
+        except (ParityError, EngineFailure):
+            raise
+        except Exception as error:  # whatever it is, the other rows are worth having
+            self._live.pop(position, None)
+            if is_disk_full(error):
+                raise RunError(f"A disk is full: {error}. Make room. {self._way_on()}") from error
+            self._update(position, replace(self._turn.rows[position], failure=explain(error)))
+            if is_lost(self._device.torch):
+                self._commit()  # so that the next process leaves this row out
+                found = f"{self._turn.rows[position].label!r} failed, and took the device with it"
+                raise RunError(f"{found}. {explain(error)} {self._way_on()}") from error
+
+    def _way_on(self) -> str:
+        return f"Every whole round is kept: the same command with --out {self._writer.folder} goes on."
+
+    def _remember(self, samples: Sequence[Sample]) -> None:
+        for sample in samples:
+            self._outputs.setdefault((sample.label, sample.engine), []).append(Output(sample.example, sample.token_ids))
+
+    def _update(self, position: int, record: RowRecord) -> None:
+        self._turn = self._turn.with_row(position, record)
+
+    def _commit(self, samples: Sequence[Sample] = (), readings: Sequence[Reading] = ()) -> None:
+        self._writer.commit(self._writer.manifest.with_turn(self._index, self._turn), samples, readings)
+
+    def _stage(self, text: str) -> None:
+        heading = ", ".join(filter(None, (self._turn.group, self._turn.task)))
+        self._progress.stage(f"{heading}: {text}", self._writer.manifest.sample_lines)

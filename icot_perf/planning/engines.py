@@ -1,0 +1,158 @@
+"""Choosing a group's engines: which can run, in which order `auto` takes them, and what comes next if one fails."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, cast, get_args
+
+import torch
+from msgspec.structs import replace
+
+from icot_perf.engines import ENGINES
+from icot_perf.engines.runner import Engine
+from icot_perf.errors import InputError
+from icot_perf.machine.device import find_device
+from icot_perf.models.layouts import open_any
+from icot_perf.models.network import Network
+from icot_perf.planning.tiles import known_tiles
+from icot_perf.records.engines import Candidate, EngineChoice, Trial
+from icot_perf.records.study import Dtype, Settings
+from icot_perf.text import listed, suggestion
+
+
+class Subject(NamedTuple):
+    """What an engine is asked to run, and where."""
+
+    networks: Sequence[Network]
+    dtype: torch.dtype
+    device: torch.device
+
+    @property
+    def dtype_name(self) -> Dtype:
+        return cast(Dtype, str(self.dtype).removeprefix("torch."))
+
+
+Check = Callable[[Subject, Sequence[Candidate]], list[Trial]]  # a trial for each candidate on each distinct shape
+
+
+def check_names(settings: Settings) -> None:
+    """What can be refused without the device."""
+    for name in settings.engines:
+        if name not in (known := ["auto", *ENGINES]):
+            raise InputError(f"There is no engine {name!r}. {suggestion(name, known)}")
+    if settings.pdl and not any(name == "auto" or ENGINES[name].has_pdl for name in settings.engines):
+        raise _pdl_unused()
+
+
+def _pdl_unused() -> InputError:
+    return InputError("--pdl is a switch of the triton engine, which this run does not use. Remove it.")
+
+
+def obstacles(subject: Subject, pdl: bool | None = None, for_speed: bool = True) -> dict[Candidate, str | None]:
+    """Every candidate that the setting `pdl` allows, the likely fastest first, with why it cannot run if it cannot."""
+    found = {}
+    for name, kind in ENGINES.items():
+        for mode in ((True, False) if pdl is None else (pdl,)) if kind.has_pdl else (False,):
+            engine = kind(subject.device, mode)
+            reason = engine.obstacle(subject.networks, subject.dtype)
+            if for_speed and reason is None and engine.interpreted:
+                reason = "it would only be interpreted"
+            found[Candidate(name, mode)] = reason
+    return found
+
+
+def choose_engines(
+    subject: Subject, settings: Settings, check: Check | None, notify: Callable[[str], None]
+) -> list[EngineChoice]:
+    """One choice for each engine of the settings. All rows of a group share it, or their speeds would not compare."""
+    check_names(settings)
+    choices: dict[str, EngineChoice] = {}
+    for name in sorted(settings.engines, key=lambda name: name != "auto"):
+        choice = _choose(name, subject, settings.pdl, check, notify)
+        choices.setdefault(choice.taken.engine, choice)
+    if settings.pdl and not any(choice.taken.pdl for choice in choices.values()):
+        raise _pdl_unused()
+    place = {name: index for index, name in enumerate(settings.engines)}
+    return sorted(choices.values(), key=lambda choice: place.get(choice.taken.engine, place.get("auto", 0)))
+
+
+def _choose(
+    name: str, subject: Subject, pdl: bool | None, check: Check | None, notify: Callable[[str], None]
+) -> EngineChoice:
+    found = obstacles(subject, pdl, for_speed=name == "auto")
+    asked = {one: reason for one, reason in found.items() if name in ("auto", one.engine)}
+    able = [one for one, reason in asked.items() if reason is None]
+    unable = {one.engine: reason for one, reason in asked.items() if all(other.engine != one.engine for other in able)}
+    reasons = "".join(f" {engine} cannot run: {reason}." for engine, reason in unable.items())
+    if not able:
+        raise InputError(f"The engine{reasons}" + " Use --engine auto or hf." * (name not in ("auto", "hf")))
+    trials = check(subject, able) if check and len(able) > 1 else []
+    passed = fastest_first(trials)
+    ranked = passed or [one for one in able if pdl or not one.pdl]  # PDL is taken only if checked or asked for
+    if name == "auto":
+        notify(
+            f"Engine: {ranked[0]} on {subject.device}, the fastest that {'passed' if passed else 'can run'}.{reasons}"
+        )
+    else:
+        ranked[1:] = [one for one in list(found)[list(found).index(ranked[0]) + 1 :] if found[one] is None]
+    # With --pdl no other engine would do, so that is as good as naming it.
+    return replace(_choice(ranked, subject, named=name != "auto" or bool(pdl)), notes=_check_notes(trials))
+
+
+def fastest_first(trials: Sequence[Trial]) -> list[Candidate]:
+    """The candidates that passed on every shape, by their summed times."""
+    seconds: dict[Candidate, float] = {}
+    for trial in trials:
+        seconds[trial.candidate] = seconds.get(trial.candidate, 0) + 1 / (trial.examples_per_s or 1)
+    failed = {trial.candidate for trial in trials if not trial.ok}
+    return sorted((one for one in seconds if one not in failed), key=seconds.__getitem__)
+
+
+def _check_notes(trials: Sequence[Trial]) -> tuple[str, ...]:
+    passed = fastest_first(trials)
+    failed = {trial.candidate: trial.reason for trial in trials if not trial.ok}
+    findings = [f"{listed(map(str, passed))} passed the parity gate"] * bool(passed)
+    findings += ["PDL repeated bit for bit"] * any(one.pdl for one in passed)
+    findings += [f"{candidate} failed ({_brief(reason or '')})" for candidate, reason in failed.items()]
+    return (f"Checked on this kind of card: {'; '.join(findings)}.",) * bool(trials)
+
+
+def _brief(reason: str) -> str:
+    """Short enough for a table's footnote."""
+    return reason.rstrip(".") if len(reason) <= 200 else f"{reason[:200].rpartition(' ')[0]} ..."
+
+
+def _choice(ranked: Sequence[Candidate], subject: Subject, named: bool) -> EngineChoice:
+    return EngineChoice(ranked[0], named, tuple(ranked[1:]), known_tiles(ranked[0], *subject))
+
+
+def moved_on(
+    choices: Sequence[EngineChoice], failed: EngineChoice, reason: str, subject: Subject, settings: Settings
+) -> list[EngineChoice]:
+    """A group's choices once `auto` has given up the engine of `failed`."""
+    moved = _choice(failed.fallbacks, subject, named=False)
+    note = f"This group was moved from {failed.taken} to {moved.taken}, because {_brief(reason)}."
+    others = [choice for choice in choices if choice != failed and choice.taken.engine != moved.taken.engine]
+    if failed.taken.engine in settings.engines and failed.taken.engine != moved.taken.engine:
+        others.append(replace(failed, named=True))  # the user asked for it as well, and is owed its error
+    return [replace(moved, notes=(*failed.notes, note)), *others]
+
+
+def advice(choice: EngineChoice) -> str:
+    """What to try in place of a named engine that has failed."""
+    if not choice.fallbacks:
+        return "`icot-perf check` shows which engines work here."
+    following = choice.fallbacks[0]
+    mode = " --no-pdl" * (following.engine == choice.taken.engine)
+    return f"Try --engine {following.engine}{mode} with another --out; `icot-perf check` shows which engines work here."
+
+
+def engine_for(choice: EngineChoice, device: torch.device) -> Engine:
+    return ENGINES[choice.taken.engine](device, choice.taken.pdl, choice.tuned_tiles)
+
+
+def open_subject(model: str, base: str | None, dtype: str | None, device: str) -> Subject:
+    """For `check` and `tune`, which need a model's shape and nothing of its method."""
+    target, checkpoint = find_device(device), open_any(model, base)
+    name = dtype or str(checkpoint.dtype).removeprefix("torch.")
+    if name not in get_args(Dtype):
+        raise InputError(f"No engine runs in the dtype {name!r}. Give --dtype. {suggestion(name, get_args(Dtype))}")
+    return Subject(checkpoint.networks, getattr(torch, name), target)

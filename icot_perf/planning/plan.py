@@ -1,0 +1,87 @@
+"""A run's plan as its manifest. The manifest says what is measured on what, in a new run and a resumed one alike."""
+
+from collections.abc import Callable, Sequence
+from datetime import UTC, datetime
+from functools import cache
+from pathlib import Path
+
+import torch
+from msgspec.structs import replace
+
+from icot_perf.commands import notify
+from icot_perf.machine.device import Device
+from icot_perf.planning import resuming
+from icot_perf.planning.engines import Check, Subject, choose_engines, engine_for, moved_on
+from icot_perf.planning.rows import PreparedGroup
+from icot_perf.planning.turns import PlannedRow, TurnPlan, describe_turn, measure_room, plan_turns
+from icot_perf.records import FORMAT_VERSION
+from icot_perf.records.engines import EngineChoice
+from icot_perf.records.runs import Manifest, Turn
+from icot_perf.records.study import Settings, Study
+
+
+def choose_for_groups(
+    groups: Sequence[PreparedGroup], settings: Settings, device: torch.device, check: Check | None
+) -> list[list[EngineChoice]]:
+    say_once = cache(notify)
+    choices = [choose_engines(_subject(group, device), settings, check, say_once) for group in groups]
+    for group, own in zip(groups, choices, strict=True):
+        _mention_untuned(group, own, device, say_once)
+    return choices
+
+
+def _subject(group: PreparedGroup, device: torch.device) -> Subject:
+    networks = [network for row in group.rows for network in row.checkpoint.networks]
+    return Subject(networks, getattr(torch, group.dtype), device)
+
+
+def _mention_untuned(
+    group: PreparedGroup, choices: Sequence[EngineChoice], device: torch.device, say_once: Callable[[str], None]
+) -> None:
+    for network in (row.checkpoint.network for row in group.rows):
+        for choice in choices:
+            keys = engine_for(choice, device).tile_keys([network], getattr(torch, group.dtype))
+            if not choice.tuned_tiles.keys() >= set(keys):
+                say_once(
+                    f"The kernels are not tuned on this card for {network.shape} in {group.dtype}. "
+                    f"`icot-perf tune --model MODEL --dtype {group.dtype}` does that in a few minutes."
+                )
+
+
+class RunPlan:
+    def __init__(self, study: Study, groups: Sequence[PreparedGroup], device: Device) -> None:
+        self._study, self._device = study, device
+        self._groups = {(group.group.label, group.group.task): group for group in groups}
+        self._room = measure_room(study.settings, device.torch)
+
+    def started(self, choices: Sequence[Sequence[EngineChoice]]) -> Manifest:
+        turns = [turn for pair in zip(self._groups.values(), choices, strict=True) for turn in self._turns(*pair)]
+        now = datetime.now(UTC).isoformat(timespec="seconds")
+        return Manifest(FORMAT_VERSION, now, self._study, self._device.environment(), tuple(turns))
+
+    def resumed(self, folder: Path, stored: Manifest) -> Manifest:
+        """In the same turns and on the same engines, whatever memory is free now and whatever was checked since."""
+        for group in self._groups.values():
+            resuming.check_inputs(folder, stored, group)
+        resuming.check_machine(folder, stored.environment, self._device.environment())
+        for turn in stored.turns:
+            resuming.check_rows(folder, turn, self.turn(turn), self._study.settings, self._device.torch)
+        return replace(stored, resumes=stored.resumes + 1)
+
+    def turn(self, turn: Turn) -> TurnPlan:
+        group = self._groups[turn.group, turn.task]
+        prepared = {row.row.label: row for row in group.rows}
+        return TurnPlan(group, tuple(PlannedRow(prepared[row.label], row.dtype, row.choice) for row in turn.rows))
+
+    def moved(self, manifest: Manifest, index: int, failed: EngineChoice, reason: str) -> tuple[int, tuple[Turn, ...]]:
+        """The first turn of the group of turn `index`, and the turns from there on with that group on its next engine."""
+        name = manifest.turns[index].group, manifest.turns[index].task
+        own = [place for place, turn in enumerate(manifest.turns) if (turn.group, turn.task) == name]
+        choices = {row.engine: row.choice for place in own for row in manifest.turns[place].rows}
+        subject = _subject(self._groups[name], self._device.torch)
+        following = moved_on(list(choices.values()), failed, reason, subject, self._study.settings)
+        return own[0], (*self._turns(self._groups[name], following), *manifest.turns[own[-1] + 1 :])
+
+    def _turns(self, group: PreparedGroup, choices: Sequence[EngineChoice]) -> list[Turn]:
+        plans = plan_turns(group, choices, self._room)
+        return [describe_turn(plan, self._study.settings, self._device.torch) for plan in plans]

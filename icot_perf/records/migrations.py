@@ -1,0 +1,23 @@
+"""Bringing the JSON of an older format up to the present one. What a format did not record stays unknown."""
+
+from collections.abc import Callable
+from typing import Any
+
+from icot_perf.records import FORMAT_VERSION
+
+
+def _from_1(content: dict[str, Any]) -> None:
+    """Format 1 recorded the engine and its mode alone. Its samples have no `passes`, and need no change."""
+    for turn in content.get("turns", ()):
+        for row in turn["contenders"]:
+            row["choice"] = {"taken": {"engine": row["engine"], "pdl": row["engine_settings"].get("pdl") == "True"}}
+
+
+STEPS: dict[int, Callable[[dict[str, Any]], None]] = {1: _from_1}  # each changes its version into the next, in place
+
+
+def migrate(content: dict[str, Any]) -> dict[str, Any]:
+    """For run.json and jobs.json."""
+    for version in range(content["format_version"], FORMAT_VERSION):
+        STEPS[version](content)
+    return content | {"format_version": FORMAT_VERSION}

@@ -1,0 +1,36 @@
+"""Find the kernels' fastest tiles for a model on this card: `python -m icot_perf.tune`."""
+
+import os
+
+from icot_perf.errors import InputError
+from icot_perf.records.engines import Tuning
+
+__all__ = ["tune"]
+
+
+def tune(
+    model: str | os.PathLike[str],
+    *,
+    base: str | os.PathLike[str] | None = None,
+    dtype: str | None = None,
+    device: str = "auto",
+    pdl: bool | None = None,
+    budget: float = 240,
+) -> tuple[Tuning, ...]:
+    """Search for about `budget` seconds, and keep what is found in the user's cache, where later runs look for it.
+
+    There is one result for each mode of PDL that the card has, or for the one that `pdl` names.
+    """
+    if not 0 < budget <= 1e6:
+        raise InputError(f"--budget is {budget}. Give the seconds that the search may take.")
+
+    from icot_perf.planning.engines import obstacles, open_subject  # imports torch
+
+    subject = open_subject(os.fspath(model), None if base is None else os.fspath(base), dtype, device)
+    reasons = {one.pdl: reason for one, reason in obstacles(subject, pdl).items() if one.engine == "triton"}
+    if not (modes := [mode for mode, reason in reasons.items() if reason is None]):
+        raise InputError(f"Only the triton engine is tuned, and it cannot run: {[*reasons.values()][-1]}.")
+
+    from icot_perf.tuning.trials import tune_modes  # imports Triton
+
+    return tuple(tune_modes(subject, modes, budget))

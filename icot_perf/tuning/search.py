@@ -1,0 +1,100 @@
+"""The search, apart from any card: which tiles to try, and when one has won."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, Protocol
+
+from icot_kernels.matmul import MatmulTile
+from icot_kernels.matvec import MatvecTile
+from icot_kernels.tiles import GpuTiles
+from icot_kernels.tuned import Entries, Tile
+
+MIN_GAIN = 0.004  # of a whole phase; less would be noise
+_RANGES = {
+    "warps": (1, 16),
+    "stack": (1, 4),
+    "positions": (16, 256),
+    "value_dims": (8, 256),
+    "outputs": (16, 32),
+    "depth": (32, 512),
+    "splits": (1, GpuTiles.most_splits),
+    "stages": (2, 8),
+}
+
+
+class Trials(Protocol):
+    """A tile is known by its shape's key, and is timed in a whole phase that uses it: a decode step or a prefill."""
+
+    def tiles(self, entries: Entries) -> dict[str, Tile]:
+        """Every tile under these entries, those that matter most first."""
+
+    def expect(self, key: str, candidates: Sequence[Entries]) -> None:
+        """These will be asked about, and can be compiled meanwhile."""
+
+    def objection(self, key: str, holder: Entries, candidate: Entries) -> str | None:
+        """What compiling shows against the candidate."""
+
+    def phase_us(self, key: str, entries: Entries) -> float: ...
+
+    def passes_parity(self, key: str, entries: Entries) -> bool: ...
+
+
+class Outcome(NamedTuple):
+    entries: Entries  # with every tile that was visited, changed or not
+    converged: bool
+
+
+def neighbours(tile: Tile, pdl: bool) -> Iterator[Tile]:
+    """Tiles one change away."""
+    changes: list[dict[str, Any]] = []
+    for factor in (2, 0.5):
+        scaled = {name: int(value * factor) for name, value in tile._asdict().items() if type(value) is int}
+        changes += [{name: value} for name, value in scaled.items()]
+        if isinstance(tile, MatvecTile):  # each of these keeps one wide load to a thread
+            changes += [{"warps": scaled["warps"], name: scaled[name]} for name in ("rows", "chunk")]
+            changes.append({"rows": scaled["rows"], "chunk": int(tile.chunk / factor)})
+    if isinstance(tile, MatvecTile):
+        changes.append({"eviction": "evict_last" if tile.eviction == "evict_first" else "evict_first"})
+        changes += [{"late_trigger": not tile.late_trigger}] * pdl
+    if isinstance(tile, MatmulTile):
+        changes = [{"library": not tile.library}, *([] if tile.library else changes)]
+    for change in changes:
+        limits = [(value, *_RANGES.get(name, (1, 2**14))) for name, value in change.items() if type(value) is int]
+        if all(least <= value <= most for value, least, most in limits):
+            yield tile._replace(**change)
+
+
+def search(
+    trials: Trials, entries: Entries, pdl: bool, in_time: Callable[[], bool], log: Callable[[str], None]
+) -> Outcome:
+    """Each sweep moves every tile to its fastest untried neighbour, if that is faster."""
+    tried = set(trials.tiles(entries).items())
+    while True:
+        tiles = trials.tiles(entries)
+        untried = {
+            key: [one for one in neighbours(tile, pdl) if (key, one) not in tried] for key, tile in tiles.items()
+        }
+        if not any(untried.values()):
+            return Outcome(entries, converged=True)
+        for key, others in untried.items():
+            trials.expect(key, [entries | {key: other._asdict()} for other in others])
+        for key, others in untried.items():
+            if not in_time():
+                return Outcome(entries, converged=False)
+            tried.update((key, other) for other in others)
+            entries = _best(trials, key, entries | {key: tiles[key]._asdict()}, others, log)
+
+
+def _best(trials: Trials, key: str, holder: Entries, others: Sequence[Tile], log: Callable[[str], None]) -> Entries:
+    candidates = [holder | {key: other._asdict()} for other in others]
+    timed = [(trials.phase_us(key, one), one) for one in candidates if not trials.objection(key, holder, one)]
+    for first_us, candidate in sorted(timed, key=lambda pair: pair[0]):
+        if first_us > (held_us := trials.phase_us(key, holder)) * (1 - MIN_GAIN):
+            break
+        # Again, right after the holder: the first time may have been luck.
+        if (again_us := trials.phase_us(key, candidate)) > held_us * (1 - MIN_GAIN):
+            continue
+        if trials.passes_parity(key, candidate):
+            log(f"{key}: {held_us:.1f} -> {again_us:.1f} us")
+            return candidate
+        log(f"warning: {key} fails the parity gate as {candidate[key]}, and is left as it was. Please report this.")
+    return holder

@@ -1,0 +1,159 @@
+"""The search's trials on a card. They time whole phases, because a lone kernel would run from the L2 cache."""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
+from statistics import median
+from typing import NamedTuple
+
+import torch
+
+from icot_kernels.launch import Launch
+from icot_kernels.tiles import ROW_BUCKETS, SPANS
+from icot_kernels.tuned import Entries, Tile, TunedTiles
+from icot_perf.commands import notify
+from icot_perf.engines.graphs import Capturer
+from icot_perf.engines.launches import list_launches
+from icot_perf.engines.triton import TritonEngine
+from icot_perf.engines.triton_prompt import Work
+from icot_perf.errors import RunError
+from icot_perf.machine.device import open_device
+from icot_perf.measuring.parity import check_parity, record_output
+from icot_perf.measuring.reference import Reference
+from icot_perf.models.checkpoint import Checkpoint
+from icot_perf.models.shapes import stand_in, stand_in_shape
+from icot_perf.models.weights import Weights
+from icot_perf.planning.engines import Subject
+from icot_perf.planning.rows import synthetic_row
+from icot_perf.planning.tiles import keep_tiles, known_tiles
+from icot_perf.records.engines import Candidate, Tuning
+from icot_perf.tuning.compiling import Compilers, signature
+from icot_perf.tuning.search import search
+
+_BATCHES, _REPLAYS, _GATE_TOKENS = 6, 5, 4
+_SHARE_OF_PDL = 0.65  # of the budget, where there are two modes: `auto` mostly takes PDL
+
+
+class Phase(NamedTuple):
+    is_step: bool
+    prompt_tokens: int
+
+    def __str__(self) -> str:
+        return f"{'a step after' if self.is_step else 'a prefill of'} {self.prompt_tokens} tokens"
+
+
+def tune_modes(subject: Subject, modes: Sequence[bool], budget_s: float) -> Iterator[Tuning]:
+    major, minor = torch.cuda.get_device_capability(subject.device)
+    card, shapes = (
+        torch.cuda.get_device_name(subject.device),
+        {repr(s := stand_in_shape(n)): s for n in subject.networks},
+    )
+    with closing(Compilers(10 * major + minor)) as compilers, open_device(subject.device):
+        for shape, pdl in ((shape, pdl) for shape in shapes.values() for pdl in modes):
+            share = 1 if len(modes) == 1 else _SHARE_OF_PDL if pdl else 1 - _SHARE_OF_PDL
+            in_time = _for_seconds(budget_s * share / len(shapes))
+            checkpoint = stand_in(shape)
+            notify(f"Tuning {checkpoint.network.shape} with PDL {'on' if pdl else 'off'}.")
+            start = known_tiles(Candidate("triton", pdl), checkpoint.networks, subject.dtype, subject.device)
+            trials = CardTrials(checkpoint, subject.dtype, subject.device, pdl, compilers)
+            trials.require_sound(start)
+            entries, converged = search(trials, start, pdl, in_time, notify)
+            compilers.drop_waiting()
+            kept = keep_tiles(card, pdl, entries)
+            phases = {str(one): (trials.time_us(one, start), trials.time_us(one, entries)) for one in trials.phases}
+            yield Tuning(card, checkpoint.network.shape, pdl, phases, entries, converged, kept)
+
+
+def _for_seconds(seconds: float) -> Callable[[], bool]:
+    deadline = time.monotonic() + seconds
+    return lambda: time.monotonic() < deadline
+
+
+class CardTrials:
+    def __init__(
+        self, checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device, pdl: bool, compilers: Compilers
+    ) -> None:
+        self._checkpoint, self._dtype, self._device, self._pdl = checkpoint, dtype, device, pdl
+        self._compilers = compilers
+        self._weights = TritonEngine(device).load(checkpoint.network, dtype)
+        self._two_blocks = self._weights._replace(blocks=self._weights.blocks[:2])  # they have every kind of launch
+        self._reference: Reference | None = None
+        longest = checkpoint.network.context - _GATE_TOKENS
+        steps = [Phase(True, min(span, 512) * 3 // 4) for span in SPANS]
+        prefills = [Phase(False, rows - 5) for rows in ROW_BUCKETS]
+        self.phases = [phase for phase in [*steps[:2], *prefills, *steps[2:]] if phase.prompt_tokens <= longest]
+        self._phase_of: dict[str, Phase] = {}
+        for phase in self.phases:
+            for key in self._tiles_in(phase, {}):
+                self._phase_of.setdefault(key, phase)
+
+    def require_sound(self, entries: Entries) -> None:
+        for phase in self.phases:
+            self._compile(phase, entries)
+        key = next(iter(self._phase_of))
+        if not self.passes_parity(key, entries):
+            raise RunError("The triton engine fails the parity gate before any tuning. See `icot-perf check`.")
+
+    def tiles(self, entries: Entries) -> dict[str, Tile]:
+        return {key: tile for phase in self.phases for key, tile in self._tiles_in(phase, entries).items()}
+
+    def expect(self, key: str, candidates: Sequence[Entries]) -> None:
+        for candidate in candidates:
+            self._compile(self._phase_of[key], candidate)
+
+    def objection(self, key: str, holder: Entries, candidate: Entries) -> str | None:
+        held, new = (self._compile(self._phase_of[key], entries) for entries in (holder, candidate))
+        known = {fault for one in held.keys() - new.keys() for fault in held[one]()}  # such as an odd width's loads
+        found = [fault for one in new.keys() - held.keys() for fault in new[one]() if fault not in known]
+        return "; ".join(found) or None
+
+    def phase_us(self, key: str, entries: Entries) -> float:
+        return self.time_us(self._phase_of[key], entries)
+
+    def time_us(self, phase: Phase, entries: Entries) -> float:
+        work = self._work(self._weights, phase, entries)
+
+        def run() -> None:
+            for launch in work:
+                launch.run()
+
+        return replay_us(Capturer(self._device).capture(run))
+
+    def passes_parity(self, key: str, entries: Entries) -> bool:
+        phase = self._phase_of[key]
+        row = synthetic_row(self._checkpoint, phase.prompt_tokens, _GATE_TOKENS, examples=1)
+        self._reference = self._reference or Reference(row, self._dtype, self._device)
+        for future in self._compile(phase._replace(is_step=not phase.is_step), entries).values():
+            future()
+        try:
+            runner = TritonEngine(self._device, self._pdl, entries).runner([self._weights], {}, row.workload())
+            output = record_output(runner, 0, row.requests[0])
+            check_parity(row, [output], self._dtype, self._device, "The candidate", self._reference)
+        except RunError:
+            return False
+        return True
+
+    def _tiles_in(self, phase: Phase, entries: Entries) -> dict[str, Tile]:
+        tiles = TunedTiles(entries)
+        list_launches(self._two_blocks, tiles, self._pdl, phase.prompt_tokens)
+        return {key: tile for key, tile in tiles.used.items() if key.startswith("matmul") != phase.is_step}
+
+    def _compile(self, phase: Phase, entries: Entries) -> dict[object, Callable[[], list[str]]]:
+        """Start to compile the phase's launches, and give for each a call that waits for its faults."""
+        launches = (one for one in self._work(self._two_blocks, phase, entries) if isinstance(one, Launch))
+        return {signature(launch): self._compilers.faults(launch).result for launch in launches}
+
+    def _work(self, weights: Weights, phase: Phase, entries: Entries) -> list[Work]:
+        launches = list_launches(weights, TunedTiles(entries), self._pdl, phase.prompt_tokens)
+        return launches.step if phase.is_step else launches.prefill
+
+
+def replay_us(replay: Callable[[], None]) -> float:
+    """The median time of one, with the card never waiting for the host."""
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(_BATCHES + 1)]
+    for event in events:
+        for _ in range(_REPLAYS):
+            replay()
+        event.record()
+    events[-1].synchronize()
+    return float(1e3 * median(map(torch.cuda.Event.elapsed_time, events, events[1:])) / _REPLAYS)
