@@ -20,8 +20,14 @@ def device():
 
 
 @pytest.fixture(scope="session")
+def oracles():
+    """Tiny checkpoints saved by each method's original code, with the tokens that it generates from them."""
+    return Path(__file__).resolve().with_name("oracles")
+
+
+@pytest.fixture(scope="session")
 def reference():
-    """The folder of published data and oracle checkpoints, which the project does not ship."""
+    """The folder of published data, which the project does not ship."""
     if not os.environ.get("ICOT_PERF_REFERENCE"):
         pytest.skip("ICOT_PERF_REFERENCE is unset")
     return Path(os.environ["ICOT_PERF_REFERENCE"]).resolve()

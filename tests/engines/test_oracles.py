@@ -24,8 +24,8 @@ ORACLES = [
 
 @pytest.mark.parametrize("engine", ENGINES)
 @pytest.mark.parametrize(("name", "method"), ORACLES)
-def test_the_original_codes_ids(name, method, engine, reference, device, tmp_path):
-    folder = reference / "oracles" / name
+def test_the_original_codes_ids(name, method, engine, oracles, device, tmp_path):
+    folder = oracles / name
     oracle = json.loads((folder / "expected.json").read_text())[method]
     settings = oracle["settings"]
     (row,) = profile(

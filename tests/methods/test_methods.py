@@ -19,8 +19,8 @@ from tests.models.saving import coconut_state, entrant, generate, save_file
         ("kd-deep", "icot-kd", "icot-kd"),
     ],
 )
-def test_the_tokens_of_the_original_code(oracle, method, path, reference):
-    folder = reference / "oracles" / oracle
+def test_the_tokens_of_the_original_code(oracle, method, path, oracles):
+    folder = oracles / oracle
     expected = json.loads((folder / "expected.json").read_text())[method]
     settings = {key: expected["settings"][key.replace("latents", "num_latents")] for key in METHODS[method].takes}
     row = entrant(

@@ -108,8 +108,8 @@ def test_coconut_and_sim_cot(base, tmp_path):
         open_checkpoint(save_file(state | {"stray.weight": torch.ones(1)}, tmp_path / "b"), base=base, kind="coconut")
 
 
-def test_sim_cot_on_codi(reference, tmp_path):
-    folder = reference / "oracles/four-methods"
+def test_sim_cot_on_codi(oracles, tmp_path):
+    folder = oracles / "four-methods"
     state = torch.load(folder / "codi/pytorch_model.bin")
     state |= {f"{prefix}.weight": torch.ones(2) for prefix in ("decoder.lm_head", "pj_in", "pj_out")}
     save_safetensors({name: tensor.clone() for name, tensor in state.items()}, tmp_path / "model.safetensors")
@@ -132,14 +132,14 @@ def test_sim_cot_on_codi(reference, tmp_path):
         ("codi", "codi", "codi"),
     ],
 )
-def test_the_wrong_method_names_the_right_one(path, actual, named, reference):
+def test_the_wrong_method_names_the_right_one(path, actual, named, oracles):
     for kind in {"plain", "icot-kd", "coconut", "codi"} - {actual}:
         with pytest.raises(InputError, match=f"Use the method {named}"):
-            open_checkpoint(str(reference / "oracles/four-methods" / path), kind=kind)
+            open_checkpoint(str(oracles / "four-methods" / path), kind=kind)
 
 
-def test_half_of_icot_kd(reference, tmp_path):
-    shutil.copytree(reference / "oracles/kd-deep/icot-kd/student", tmp_path / "student")
+def test_half_of_icot_kd(oracles, tmp_path):
+    shutil.copytree(oracles / "kd-deep/icot-kd/student", tmp_path / "student")
     with pytest.raises(InputError, match="has no emulator/"):
         open_checkpoint(str(tmp_path), kind="icot-kd")
 
