@@ -1,0 +1,20 @@
+import shutil
+
+import pytest
+
+from tests.released.pinning import FORMAT1
+
+
+@pytest.fixture
+def home(tmp_path, monkeypatch):
+    """A copy of the released files as the working directory, so that no fault can rewrite the originals."""
+    folder = tmp_path.resolve() / "study"
+    shutil.copytree(FORMAT1, folder, ignore=shutil.ignore_patterns("expected", "__pycache__"))
+    monkeypatch.chdir(folder)
+    return folder
+
+
+@pytest.fixture
+def models(home, oracles):
+    """The checkpoints that the study, the program and the interrupted run name."""
+    return shutil.copytree(oracles / "four-methods", home / "four-methods")
