@@ -3,7 +3,7 @@
     python benchmarks/gpu_check.py --out DIR [--stage NAME ...]
 
 Each stage runs in its own process under a time limit, and one that fails does not stop the others. After each, DIR
-holds gpu_check.tar.gz with all results so far, and summary.json. The default stages' limits add up to under 8 minutes.
+holds gpu_check.tar.gz with all results so far, and summary.json. Your own cache of checks and tiles is left alone.
 With --device cpu the stages are rehearsed on a tiny model in Triton's interpreter, which proves nothing of a card.
 """
 
@@ -14,89 +14,51 @@ if __name__ == "__main__":  # or this folder's kernels.py would shadow a package
     sys.path[0] = str(Path(__file__).parents[1])
 
 import argparse
-import contextlib
 import json
 import os
-import signal
-import subprocess
 import tarfile
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from typing import Any, NamedTuple
+from typing import Any
+
+import torch
+
+from benchmarks.gpu_stages import RESULT, STAGES, Setting, Stage, record_stage
+from icot_perf.errors import InputError, RunError
+from icot_perf.launching.worker import Worker
 
 ROOT = Path(__file__).resolve().parents[1]
 ARCHIVE, SUMMARY = "gpu_check.tar.gz", "summary.json"
 
 
-class Stage(NamedTuple):
-    limit_s: float
-    timed: bool  # it has the card to itself; stages that only check values run side by side
-    default: bool = True
-
-
-STAGES = {  # each is the function of that name in gpu_stages.py, or else is named for its shape
-    "tests": Stage(190, timed=False),
-    "parity": Stage(190, timed=False),
-    "methods": Stage(190, timed=False),
-    "pdl": Stage(190, timed=False),
-    "sanitizer": Stage(400, timed=False, default=False),
-    "bandwidth": Stage(30, timed=True),
-    "gpt2": Stage(90, timed=True),
-    "engines": Stage(160, timed=True),
-    "kernels": Stage(180, timed=True, default=False),
-    **{
-        shape + part: Stage(580, timed=True, default=False)
-        for shape in ("gpt2-medium", "phi-3-mini", "mistral-7b")
-        for part in ("", "-engines")
-    },
-}
-
-
-def run_stage(
-    name: str, command: list[str], limit_s: float, folder: Path, environment: dict[str, str]
-) -> dict[str, Any]:
-    folder.mkdir()
-    started = time.monotonic()
-    with (folder / "log.txt").open("w") as log:
-        process = subprocess.Popen(
-            command, cwd=ROOT, env=environment, stdout=log, stderr=subprocess.STDOUT, start_new_session=True
-        )
+def run_stage(name: str, stage: Stage, setting: Setting, time_scale: float) -> dict[str, Any]:
+    setting.folder.mkdir()
+    started, failure = time.monotonic(), None
+    with (setting.folder / "log.txt").open("wb") as log, Worker(log) as worker:
         try:
-            status = "passed" if process.wait(limit_s) == 0 else "failed"
-        except subprocess.TimeoutExpired:
-            status = "timed out"
-        finally:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)  # with any workers that it started
-            process.wait()
-    figures = json.loads((folder / "result.json").read_text()) if (folder / "result.json").exists() else {}
-    return {"stage": name, "status": status, "seconds": round(time.monotonic() - started, 1), "figures": figures}
+            worker.call(record_stage, stage, setting, limit_s=stage.limit_s * time_scale)
+        except (InputError, RunError) as error:
+            failure = str(error)
+    figures = json.loads((setting.folder / RESULT).read_text()) if (setting.folder / RESULT).exists() else {}
+    status = "failed" if failure else "passed"
+    seconds = round(time.monotonic() - started, 1)
+    return {"stage": name, "status": status, "failure": failure, "seconds": seconds, "figures": figures}
 
 
-def stage_command(name: str, device: str, folder: Path) -> list[str]:
-    return [sys.executable, "-m", "benchmarks.gpu_stages", name, device, str(folder)]
-
-
-def check(names: list[str], device: str, out: Path, time_scale: float) -> bool:
-    rehearsal = device == "cpu"
-    paths = os.pathsep.join(filter(None, [str(ROOT), str(ROOT / "kernels"), os.environ.get("PYTHONPATH")]))
-    environment = os.environ | {"PYTHONPATH": paths, "PYTHONUNBUFFERED": "1", "HF_HUB_OFFLINE": "1"}
-    environment |= {"TRITON_INTERPRET": str(int(rehearsal))} | ({"CUDA_VISIBLE_DEVICES": ""} if rehearsal else {})
+def check(stages: dict[str, Stage], device: torch.device, out: Path, scratch: Path, time_scale: float) -> bool:
+    rehearsal = device.type == "cpu"
     results: list[dict[str, Any]] = []
-    with tempfile.TemporaryDirectory() as scratch:
-
-        def run(name: str) -> dict[str, Any]:
-            folder = Path(scratch, name)
-            return run_stage(
-                name, stage_command(name, device, folder), STAGES[name].limit_s * time_scale, folder, environment
-            )
-
-        for timed in (False, True):
-            with ThreadPoolExecutor(1 if timed or rehearsal else len(STAGES)) as pool:
-                for future in as_completed([pool.submit(run, name) for name in names if STAGES[name].timed == timed]):
-                    results.append(future.result())
-                    _publish(results, names, rehearsal, Path(scratch), out)
+    for timed in (False, True):
+        with ThreadPoolExecutor(1 if timed or rehearsal else len(stages)) as pool:
+            futures = [
+                pool.submit(run_stage, name, stage, Setting(device, scratch / name), time_scale)
+                for name, stage in stages.items()
+                if stage.timed == timed
+            ]
+            for future in as_completed(futures):
+                results.append(future.result())
+                _publish(results, list(stages), rehearsal, scratch, out)
     return all(result["status"] == "passed" for result in results)
 
 
@@ -104,7 +66,8 @@ def _publish(results: list[dict[str, Any]], names: list[str], rehearsal: bool, s
     latest = results[-1]
     print(f"{latest['stage']}: {latest['status']} in {latest['seconds']} s", flush=True)
     if latest["status"] != "passed":
-        print((scratch / latest["stage"] / "log.txt").read_text(errors="replace")[-1500:], file=sys.stderr)
+        log = (scratch / latest["stage"] / "log.txt").read_text(errors="replace")
+        print(log[-1500:], latest["failure"], sep="\n", file=sys.stderr)
     passed = [result["status"] for result in results] == ["passed"] * len(names)
     summary = {"rehearsal": rehearsal, "passed": passed, "selected": names, "stages": results}
     (out / SUMMARY).write_text(json.dumps(summary, indent=1) + "\n")
@@ -120,18 +83,23 @@ def main() -> int:
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--stage", choices=STAGES, nargs="+", action="extend", metavar="NAME", help=", ".join(STAGES))
     parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda")
+    parser.add_argument("--time-scale", type=float, default=1, help="multiply every stage's time limit by this")
     options = parser.parse_args()
-    if options.device == "cuda":
-        import torch
-
-        if not torch.cuda.is_available():
-            parser.error("there is no CUDA device here; --device cpu rehearses the stages")
+    if options.device == "cuda" and not torch.cuda.is_available():
+        parser.error("there is no CUDA device here; --device cpu rehearses the stages")
     if (options.out / ARCHIVE).exists():
         parser.error(f"{options.out / ARCHIVE} exists, and is never overwritten; give another --out")
     options.out.mkdir(parents=True, exist_ok=True)
-    names = [name for name, stage in STAGES.items() if (name in options.stage if options.stage else stage.default)]
-    passed = check(names, options.device, options.out, time_scale=5 if options.device == "cpu" else 1)
-    subject = "rehearsal" if options.device == "cpu" else "GPU check"
+    stages = {name: one for name, one in STAGES.items() if (name in options.stage if options.stage else one.default)}
+    rehearsal, out = options.device == "cpu", options.out.resolve()
+    with tempfile.TemporaryDirectory() as scratch:
+        os.chdir(ROOT)
+        sys.path.insert(1, str(ROOT / "kernels"))
+        os.environ |= {"PYTHONUNBUFFERED": "1", "HF_HUB_OFFLINE": "1", "HF_ASSETS_CACHE": f"{scratch}/.cache"}
+        os.environ |= {"TRITON_INTERPRET": str(int(rehearsal))} | ({"CUDA_VISIBLE_DEVICES": ""} if rehearsal else {})
+        device = torch.device("cpu" if rehearsal else "cuda:0")
+        passed = check(stages, device, out, Path(scratch), options.time_scale * (5 if rehearsal else 1))
+    subject = "rehearsal" if rehearsal else "GPU check"
     print(f"The {subject} {'passed' if passed else 'FAILED'}: {options.out / ARCHIVE}")
     return int(not passed)
 

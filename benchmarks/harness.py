@@ -26,7 +26,7 @@ import torch
 from torch import Tensor
 
 from benchmarks.workloads import peak_host_bytes
-from icot_perf.engines import ENGINES, REFERENCE
+from icot_perf.engines import ENGINES
 from icot_perf.engines.runner import Engine, Request, Runner, Workload
 from icot_perf.measuring.clock import time_calls
 from icot_perf.models.network import Network
@@ -36,18 +36,13 @@ from icot_perf.studies.options import DEMO
 
 class _InstantRunner(Runner):
     def generate(self, request: Request) -> list[int]:
-        with self.observer("opening"):
-            return [0] * request.max_new_tokens
-
-    def settle(self) -> None:
-        pass
-
-    def logits(self) -> Tensor:
-        return torch.zeros(1)
+        return [0] * request.max_new_tokens
 
 
 class _InstantEngine(Engine):
     """Takes no time, so that all that is measured is the harness's."""
+
+    is_reference = True  # its tokens would not pass the gate
 
     def load(self, network: Network, dtype: torch.dtype) -> None:
         pass
@@ -67,8 +62,8 @@ def overhead(options: argparse.Namespace) -> bool:
 
 def _instant_run(examples: int) -> tuple[float, float]:
     """Seconds and megabytes of a whole two-row run and its summary, beyond a first tiny one's."""
-    ENGINES[REFERENCE] = _InstantEngine
-    pair: dict[str, Any] = {"model": "random:tiny", "baseline": "random:tiny", "task": "mult:4", "engines": REFERENCE}
+    ENGINES["instant"] = _InstantEngine
+    pair: dict[str, Any] = {"model": "random:tiny", "baseline": "random:tiny", "task": "mult:4", "engines": "instant"}
     costs = []
     for limit in (10, 10, examples):
         with tempfile.TemporaryDirectory() as folder:

@@ -2,8 +2,8 @@
 
     python benchmarks/kernels.py --model random:mistral-7b
 
-The peer does the product or the attention and nothing else; our kernel also does the norm, activation, residual, RoPE
-and cache write that are fused into it. On a CPU, with TRITON_INTERPRET=1, everything runs once and nothing is timed.
+The peer does the product or the attention and nothing else; our kernel also does what is fused into it, such as the
+norm, the activation or RoPE. On a CPU, with TRITON_INTERPRET=1, everything runs once and nothing is timed.
 """
 
 import sys
@@ -23,41 +23,42 @@ from torch.nn import functional
 
 from benchmarks.workloads import model_parser
 from icot_kernels.launch import Launch
-from icot_kernels.protocol import LIMITS_SIZE
+from icot_kernels.tiles import InterpreterTiles
+from icot_kernels.tuned import TunedTiles
 from icot_perf.engines.graphs import Capturer
-from icot_perf.engines.runner import Workload
+from icot_perf.engines.launches import list_launches
 from icot_perf.engines.triton import TritonEngine
-from icot_perf.engines.triton_decoder import TritonDecoder
-from icot_perf.methods.method import Prompt
+from icot_perf.machine.device import find_device
 from icot_perf.models.layouts import open_checkpoint
 from icot_perf.models.network import Network
+from icot_perf.planning.tiles import known_tiles
+from icot_perf.records.engines import Candidate
 
 _BLOCK = ("qkv", "attention", "output", "up", "down")
 _FLUSH_BYTES, _REPEATS = 2**28, 50
 
 
 def block_launches(network: Network, dtype: torch.dtype, device: torch.device, length: int) -> dict[str, Launch]:
-    """Those of the model cut down to one block, run once so that their buffers hold real values."""
+    """Our own products and attention of the model cut down to one block, run once so that their inputs are real."""
     config = copy.deepcopy(network.config)
     config.num_hidden_layers = 1
-    engine, ran = TritonEngine(device), []
+    engine = TritonEngine(device)
     if reason := engine.obstacle([network], dtype):
         raise SystemExit(f"The triton engine cannot run: {reason}.")
-
-    def run(launch: Launch) -> None:
-        ran.append(launch)
-        launch.run()
-
+    tiles = known_tiles(Candidate("triton"), [network], dtype, device)
+    tiles |= {
+        key: tiles.get(key, {}) | {"library": False} for key in engine.tile_keys([network], dtype) if "matmul" in key
+    }
     weights = engine.load(Network(network.name, config, network.tensors), dtype)
-    workload = Workload(lambda model, prompt: None, None, frozenset({length}), 0, 2, length + 2)
-    decoder = TritonDecoder(weights, workload, engine.tiles(), False, run)
-    ids = torch.randint(network.vocabulary, (decoder.padded(length),), dtype=torch.int32, device=device)
-    limits, outbox = torch.full_like(ids[:LIMITS_SIZE], 2), torch.zeros_like(ids[:2])
-    decoder.prefill(Prompt(ids, torch.full_like(ids[:1], length)))
-    decoder.pick(limits, outbox)
-    decoder.step(0, limits, outbox)
-    names = [*(f"prefill {name}" for name in _BLOCK), *_BLOCK, "head"]
-    return dict(zip(names, ran[1:6] + ran[8:14], strict=True))
+    prefill, step, _ = list_launches(
+        weights, InterpreterTiles() if engine.interpreted else TunedTiles(tiles), False, length
+    )
+    for work in [*prefill, *step]:
+        work.run()
+    own = [
+        one for one in [*prefill[:-2], *step] if isinstance(one, Launch) and one.arguments.keys() & {"weight", "keys"}
+    ]
+    return dict(zip([*(f"prefill {name}" for name in _BLOCK), *_BLOCK, "head"], own, strict=True))
 
 
 def peer_of(launch: Launch, length: int) -> tuple[Callable[[], Any], int]:
@@ -93,7 +94,7 @@ def main() -> None:
     parser = model_parser(__doc__)
     parser.add_argument("--prompt-length", type=int, default=58)
     options = parser.parse_args()
-    device, length = torch.device(options.device), options.prompt_length
+    device, length = find_device(options.device), options.prompt_length
     network = open_checkpoint(options.model).network
     rows = []
     for name, launch in block_launches(network, getattr(torch, options.dtype), device, length).items():

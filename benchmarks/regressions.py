@@ -29,12 +29,10 @@ import torch
 from icot_perf.analysis.diagnosis.results import Comparison
 from icot_perf.compare import compare
 from icot_perf.engines.hf import HfDecoder, HfRunner
-from icot_perf.machine.device import open_device
 from icot_perf.machine.environment import describe_environment
 from icot_perf.machine.nvml import CardReader, open_card
-from icot_perf.measuring.trace import trace_on
 from icot_perf.models.shapes import SHAPES
-from icot_perf.profile.run import measure_on
+from icot_perf.profile.run import measure
 from icot_perf.studies.options import Options, resolve_study
 
 FALSE_ALARMS_ALLOWED = 0.05
@@ -141,10 +139,12 @@ def one_run(setup: Setup, folder: Path, log: Path) -> None:
     with log.open("a") as file:
         os.dup2(file.fileno(), sys.stderr.fileno())
     study = resolve_study(None, COMMON | setup.options).study
-    with patch.dict(SHAPES, wide=WIDE_SHAPE), setup.patched() as reader, open_device(study.settings) as bench:
-        measure_on(bench._replace(card=reader), study, folder)
-        if study.settings.trace:
-            trace_on(bench._replace(card=reader), folder)
+    with (
+        patch.dict(SHAPES, wide=WIDE_SHAPE),
+        setup.patched() as reader,
+        patch("icot_perf.machine.device.card_reader", lambda _: nullcontext(reader)),
+    ):
+        measure(study, folder)
 
 
 def measure_pair(old: Setup, new: Setup, folder: Path, processes: int) -> None:

@@ -2,17 +2,17 @@
 
 import sys
 from collections.abc import Callable
-from typing import Annotated
 
 import typer
 
 from icot_perf.errors import InputError, RunError
 from icot_perf.text import printable
 
-BaseFlag = Annotated[str | None, typer.Option(help="Config and tokenizer, where a checkpoint lacks them.")]
-DtypeFlag = Annotated[str | None, typer.Option(help="float32, bfloat16 or float16. Default: as stored.")]
-DeviceFlag = Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")]
-JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+# The flags that several verbs have.
+BASE = typer.Option(help="Config and tokenizer, where a checkpoint lacks them.")
+DTYPE = typer.Option(help="float32, bfloat16 or float16. Default: as stored.")
+DEVICE = typer.Option(help="auto, cpu, cuda or cuda:N.")
+JSON = typer.Option("--json", help="Print one JSON object.")
 
 
 def run_commands(commands: dict[str, Callable[..., None]], program: str) -> None:

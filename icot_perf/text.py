@@ -1,6 +1,7 @@
 """Users' words in messages."""
 
 import difflib
+import re
 from collections.abc import Iterable
 
 
@@ -19,8 +20,9 @@ def suggestion(word: str, known: Iterable[str]) -> str:
 
 
 def describe_error(error: BaseException) -> str:
-    """A library's error on one line."""
-    return f"{type(error).__name__}: {' '.join(str(error).split())[:500]}"
+    """A library's error on one line, without the advice on debugging it that torch appends."""
+    said = re.split(r"Set TORCHDYNAMO_VERBOSE|CUDA kernel errors might", str(error))[0]
+    return f"{type(error).__name__}: {' '.join(said.split())[:500]}"
 
 
 def listed(words: Iterable[str]) -> str:

@@ -16,6 +16,7 @@ from icot_perf import store
 from icot_perf.analysis.schedule import round_examples, round_order
 from icot_perf.records import FORMAT_VERSION
 from icot_perf.records.conditions import Card, CardState, Environment, HostState, Snapshot
+from icot_perf.records.engines import Candidate, EngineChoice
 from icot_perf.records.runs import Manifest, Reading, RowRecord, Run, Sample, Turn
 from icot_perf.records.study import Group, Row, Settings, Study
 
@@ -38,6 +39,7 @@ _SAMPLE = {
 _RECORD = RowRecord(
     label="",
     engine="hf",
+    choice=EngineChoice(Candidate("hf")),
     method="icot-si",
     dtype="float32",
     prompt=" {question} {eos}",

@@ -1,14 +1,25 @@
 """A run's samples and readings, sorted by the row and the turn that they belong to."""
 
 from collections import Counter, defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 from icot_perf.analysis.estimates import FEWEST_ROUNDS
 from icot_perf.analysis.validity import Attempt, attempts
 from icot_perf.records.runs import RowRecord, Run, Sample, Turn
 
-__all__ = ["Measurement", "measurements"]
+__all__ = ["Measurement", "Place", "counted", "measurements"]
+
+
+class Place(NamedTuple):
+    """What names a row of a table."""
+
+    group: str
+    task: str
+    label: str
+    engine: str
 
 
 @dataclass(frozen=True)
@@ -20,6 +31,10 @@ class Measurement:
     record: RowRecord
     samples: dict[int, Sample]  # by example; empty if the row failed
     attempts: list[Attempt]  # of the whole turn, at the rounds that `samples` are from
+
+    @property
+    def place(self) -> Place:
+        return Place(self.turn.group, self.turn.task, self.record.label, self.record.engine)
 
     @property
     def is_baseline(self) -> bool:
@@ -76,3 +91,14 @@ def measurements(run: Run) -> list[Measurement]:
             met = [attempt for attempt in turn_attempts[index] if attempt.round in rounds]
             found.append(Measurement(index, turn, record, own, met))
     return found
+
+
+def counted(rows: Iterable[Measurement]) -> dict[Place, Measurement]:
+    """The one turn that stands for each row. A baseline can be in several: the first that got furthest counts."""
+    turns: dict[Place, list[Measurement]] = defaultdict(list)
+    for row in rows:
+        turns[row.place].append(row)
+    return {
+        place: max(own, key=lambda row: (len(row.samples), row.timed, row.record.failure is None))
+        for place, own in turns.items()
+    }

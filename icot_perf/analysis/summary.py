@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from icot_perf.analysis.condition_notes import condition_notes
 from icot_perf.analysis.estimates import paired_p_value, percentile, ratio_interval, wilson_interval
-from icot_perf.analysis.measurements import Measurement, measurements
+from icot_perf.analysis.measurements import Measurement, Place, counted, measurements
 from icot_perf.analysis.notes import baseline_notes, row_notes, why_no_ratio
 from icot_perf.analysis.results import Conditions, Report, Result
 from icot_perf.analysis.stop_rules import is_capped
@@ -33,8 +33,9 @@ def summarize(runs: Sequence[Run]) -> Report:
 
 def _results(run: Run) -> Iterator[Result]:
     groups: dict[tuple[str, str], _Group] = defaultdict(lambda: defaultdict(list))
-    for row in measurements(run):
+    for row in (every := measurements(run)):
         groups[row.turn.group, row.turn.task][row.record.label, row.record.engine].append(row)
+    standing = counted(every)
     planned = {(group.label, group.task): group.rows for group in run.manifest.study.groups}
     for name, group in groups.items():
         turns = len({row.turn_index for rows in group.values() for row in rows})
@@ -42,11 +43,7 @@ def _results(run: Run) -> Iterator[Result]:
         places = {row.label: place for place, row in enumerate(planned.get(name, ()))}
         series = {row.label: row.series for row in planned.get(name, ())}
         for key in sorted(group, key=lambda key: places.get(key[0], len(places))):
-            yield replace(_result(run, _first_sound(group[key]), group, turns), series=series.get(key[0]))
-
-
-def _first_sound(rows: Sequence[Measurement]) -> Measurement:
-    return next((row for row in rows if row.record.failure is None), rows[0])
+            yield replace(_result(run, standing[Place(*name, *key)], group, turns), series=series.get(key[0]))
 
 
 def _in_turn(rows: Iterable[Measurement], turn_index: int) -> Measurement | None:

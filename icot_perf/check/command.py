@@ -8,7 +8,7 @@ import msgspec
 from typer import Option
 
 from icot_perf.check import CheckResult, check
-from icot_perf.commands import BaseFlag, DeviceFlag, DtypeFlag, JsonFlag, notify
+from icot_perf.commands import BASE, DEVICE, DTYPE, JSON, notify
 from icot_perf.errors import InputError, RunError
 from icot_perf.records.engines import Candidate, Trial
 from icot_perf.text import printable
@@ -16,14 +16,14 @@ from icot_perf.text import printable
 
 def command(
     model: Annotated[str, Option(help="As for profile. Only its shape is used.")] = "random:gpt2",
-    base: BaseFlag = None,
-    dtype: DtypeFlag = None,
-    device: DeviceFlag = "auto",
+    base: Annotated[str | None, BASE] = None,
+    dtype: Annotated[str | None, DTYPE] = None,
+    device: Annotated[str, DEVICE] = "auto",
     time_limit: Annotated[float | None, Option(metavar="SECONDS", help="For each engine. Default: 300.")] = None,
     output: Annotated[
         Path | None, Option(metavar="FILE", help="Also write everything that a bug report needs.")
     ] = None,
-    json: JsonFlag = False,
+    json: Annotated[bool, JSON] = False,
 ) -> None:
     """Try every engine on this machine, and say which `auto` takes."""
     if output is not None and (output.exists() or not output.parent.is_dir()):

@@ -50,7 +50,7 @@ _this_process: dict[bytes, Trial] = {}  # so that a study's groups share a resul
 
 
 def check_on_a_card(subject: Subject, candidates: Sequence[Candidate]) -> list[Trial]:
-    """What `profile` knows of the candidates. On a CPU that is nothing, since the check would cost more than it saves."""
+    """What `profile` knows of the candidates. On a CPU that is nothing, so that a run starts at once."""
     return check_candidates(subject, candidates) if subject.device.type == "cuda" else []
 
 

@@ -1,5 +1,6 @@
 """Choosing a group's engines: which can run, in which order `auto` takes them, and what comes next if one fails."""
 
+import textwrap
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, cast, get_args
 
@@ -117,7 +118,7 @@ def _check_notes(trials: Sequence[Trial]) -> tuple[str, ...]:
 
 def _brief(reason: str) -> str:
     """Short enough for a table's footnote."""
-    return reason.rstrip(".") if len(reason) <= 200 else f"{reason[:200].rpartition(' ')[0]} ..."
+    return textwrap.shorten(reason.rstrip("."), 200, placeholder=" [...]")
 
 
 def _choice(ranked: Sequence[Candidate], subject: Subject, named: bool) -> EngineChoice:

@@ -74,7 +74,7 @@ class RunPlan:
         return TurnPlan(group, tuple(PlannedRow(prepared[row.label], row.dtype, row.choice) for row in turn.rows))
 
     def moved(self, manifest: Manifest, index: int, failed: EngineChoice, reason: str) -> tuple[int, tuple[Turn, ...]]:
-        """The first turn of the group of turn `index`, and the turns from there on with that group on its next engine."""
+        """Where the group of turn `index` starts, and the turns from there on with that group on its next engine."""
         name = manifest.turns[index].group, manifest.turns[index].task
         own = [place for place, turn in enumerate(manifest.turns) if (turn.group, turn.task) == name]
         choices = {row.engine: row.choice for place in own for row in manifest.turns[place].rows}

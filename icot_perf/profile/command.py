@@ -1,13 +1,15 @@
 """The flags of `profile`."""
 
 import gc
+from inspect import Signature, signature
 from pathlib import Path
-from typing import Annotated, Any, cast
+from typing import Annotated, Any, cast, get_args
 
 import msgspec
 import typer
 from typer import Option
 
+from icot_perf.commands import JSON
 from icot_perf.errors import RunError
 from icot_perf.profile import profile
 from icot_perf.records.study import Study
@@ -17,48 +19,16 @@ from icot_perf.text import printable
 
 def command(
     study: Annotated[Path | None, typer.Argument(help="A study file. With no arguments, the bundled demo.")] = None,
-    model: Annotated[str | None, Option(help="A folder, a weight file, a hub id or random:SHAPE.")] = None,
-    baseline: Annotated[str | None, Option(help="The No-CoT checkpoint that Speed is divided by.")] = None,
-    task: Annotated[str | None, Option(help="mult:K, gsm8k, synthetic:P:G or a file.")] = None,
-    method: Annotated[
-        str | None, Option(help="icot-si (default), no-cot, explicit-cot, icot-kd, coconut, codi, pause, chat, ...")
-    ] = None,
-    prompt: Annotated[str | None, Option(help=r"The model's template, with {question}, {eos} and \n.")] = None,
-    marker: Annotated[str | None, Option(help="What precedes the model's answer; '' for nothing.")] = None,
-    eos_count: Annotated[int | None, Option(help="Stop the model at this many generated EOS.")] = None,
-    baseline_method: Annotated[str | None, Option(help="Default: No-CoT in the format of --method.")] = None,
-    baseline_prompt: Annotated[str | None, Option(help="As --prompt, for the baseline.")] = None,
-    baseline_marker: Annotated[str | None, Option(help="As --marker, for the baseline.")] = None,
-    baseline_eos_count: Annotated[int | None, Option(help="As --eos-count, for the baseline.")] = None,
-    baseline_timing_only: Annotated[bool, Option("--baseline-timing-only", help="For the baseline alone.")] = False,
-    timing_only: Annotated[bool, Option("--timing-only", help="Generate the gold's length; no accuracy.")] = False,
-    base: Annotated[str | None, Option(help="Config and tokenizer, where a checkpoint lacks them.")] = None,
-    max_new_tokens: Annotated[int | None, Option(help="The cap on generated tokens. Default: the method's.")] = None,
-    rule: Annotated[str | None, Option(help="exact or numeric. Default: the method's.")] = None,
-    latents: Annotated[int | None, Option(help="How many latent or pause tokens.")] = None,
-    lora_alpha: Annotated[float | None, Option(help="CODI's LoRA alpha.")] = None,
-    pause_token: Annotated[str | None, Option(help="The pause token, as text or as an id.")] = None,
-    engines: Annotated[list[str] | None, Option("--engine", help="auto, hf, compiled or triton. Repeatable.")] = None,
-    dtype: Annotated[str | None, Option(help="float32, bfloat16 or float16. Default: as stored.")] = None,
-    device: Annotated[str | None, Option(help="auto, cpu, cuda or cuda:N.")] = None,
-    pdl: Annotated[bool | None, Option(help="Programmatic dependent launch in triton. Default: as checked.")] = None,
-    threads: Annotated[int | None, Option(help="CPU threads. Default: torch's.")] = None,
-    memory_gb: Annotated[float | None, Option(help="The memory that rows may take together.")] = None,
-    limit: Annotated[int | None, Option(help="Take the first N examples.")] = None,
-    seed: Annotated[int | None, Option(help="Of a generated task. Default: 0.")] = None,
-    rounds: Annotated[int | None, Option(help="How many parts the examples are cut into. Default: 10.")] = None,
-    retries: Annotated[int | None, Option(help="How often an invalid round is repeated. Default: 2.")] = None,
-    clock_tolerance: Annotated[float | None, Option(help="Of a round's SM clocks. Default: 0.02.")] = None,
-    trace: Annotated[bool | None, Option(help="Add an uncounted trace of each row. Default: off.")] = None,
     processes: Annotated[int | None, Option(help="Make N runs under --out, each in a fresh process.")] = None,
     launcher: Annotated[str, Option(help="local, or slurm for one job a group.")] = "local",
     slurm: Annotated[list[str] | None, Option(metavar="KEY=VALUE", help="An option of sbatch. Repeatable.")] = None,
     out: Annotated[Path | None, Option(help="The run folder; an unfinished run is resumed.")] = None,
     dry_run: Annotated[bool, Option("--dry-run", help="Check everything, show the plan, measure nothing.")] = False,
-    json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
+    json: Annotated[bool, JSON] = False,
+    **flags: Any,
 ) -> None:
     """Measure accuracy and normalised batch-1 speed, from the same calls."""
-    options = _as_typed(locals())
+    options = _as_typed(flags)
     gc.set_threshold(100_000)  # importing torch and tracing make millions of objects, nearly all of which stay
     sbatch = dict(map(_sbatch_option, slurm or ()))
     if dry_run:
@@ -86,9 +56,22 @@ def command(
         raise RunError("Not every job finished. The same command with the same --out submits the rest again.")
 
 
-def _as_typed(flags: dict[str, Any]) -> dict[str, Any]:
+def _with_a_flag_for_each_option(declared: Signature) -> Signature:
+    """typer reads a command's flags from its signature."""
+    study, *own, _ = declared.parameters.values()
+    flags = []
+    for name, annotation in Options.__annotations__.items():
+        accepted, flag = get_args(annotation)
+        typed: Any = list[str] if name == "engines" else str if str in get_args(accepted) else get_args(accepted)[0]
+        flags.append(study.replace(name=name, annotation=Annotated[typed | None, flag]))
+    return declared.replace(parameters=[study, *flags, *own])
+
+
+command.__signature__ = _with_a_flag_for_each_option(signature(command))  # type: ignore[attr-defined]
+
+
+def _as_typed(options: dict[str, Any]) -> dict[str, Any]:
     """From what a shell can type to what `profile` takes."""
-    options = {key: value for key, value in flags.items() if key in Options.__annotations__}
     options["timing_only"] = options["timing_only"] or None  # an absent flag must not undo a study's setting
     options["engines"] = options["engines"] or None
     for key in ("prompt", "baseline_prompt"):

@@ -1,11 +1,12 @@
 """Rescoring the outputs that run folders store."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from msgspec.structs import replace
 
+from icot_perf.analysis.measurements import counted, measurements
 from icot_perf.errors import InputError
 from icot_perf.records.runs import RowRecord, Run, Sample, Turn
 from icot_perf.records.study import Rule
@@ -31,31 +32,17 @@ def score_runs(path: Path, rule: Rule | None, marker: str | None) -> Score:
 
 
 def _rows(run: Run, rule: Rule | None, marker: str | None) -> Iterator[RowScore]:
-    samples: defaultdict[tuple[int, str, str], dict[int, Sample]] = defaultdict(dict)
-    for sample in run.samples:
-        samples[sample.turn, sample.label, sample.engine][sample.example] = sample
-    seen = set()
-    for index, turn in enumerate(run.manifest.turns):
-        for record in turn.rows:
-            key = turn.group, turn.task, record.label, record.engine
-            if key in seen:  # a baseline is measured again in each turn, on the same examples
-                continue
-            seen.add(key)
-            own = samples[index, record.label, record.engine].values()
-            row = RowScore(
-                n=len(own),
-                rule=rule or record.rule,
-                marker=record.marker if marker is None else marker,
-                run=run.folder,
-                group=turn.group,
-                task=turn.task,
-                label=record.label,
-                engine=record.engine,
-                is_baseline=record.label == turn.baseline,
-                notes=tuple(_notes(turn, record, len(own))),
-            )
-            scorable = own and not record.timing_only and record.failure is None
-            yield _counted(row, own, record.last_marker) if scorable else row
+    for place, one in counted(measurements(run)).items():
+        row = RowScore(
+            n=len(one.samples),
+            rule=rule or one.record.rule,
+            marker=one.record.marker if marker is None else marker,
+            run=run.folder,
+            **place._asdict(),
+            is_baseline=one.is_baseline,
+            notes=tuple(_notes(one.turn, one.record, len(one.samples))),
+        )
+        yield _counted(row, one.samples.values(), one.record.last_marker) if one.scored else row
 
 
 def _counted(row: RowScore, samples: Iterable[Sample], last_marker: bool) -> RowScore:

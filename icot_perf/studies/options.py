@@ -3,10 +3,12 @@
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, TypedDict, TypeVar
+from typing import Annotated, Any, TypedDict, TypeVar
 
 from msgspec.structs import asdict
+from typer import Option
 
+from icot_perf.commands import BASE, DEVICE, DTYPE
 from icot_perf.errors import InputError
 from icot_perf.records.study import METHOD_SETTINGS, Group, Row, Settings, Study
 from icot_perf.studies.checks import check_keys, convert, convert_values
@@ -22,39 +24,41 @@ Changed = TypeVar("Changed", Row, Group, Settings)
 
 
 class Options(TypedDict, total=False):
-    """Each is the flag of the same name (`engines` is --engine, repeated). None leaves one unset."""
+    """The keyword arguments of `profile`, each with its flag. None leaves one unset."""
 
-    model: Name | None
-    baseline: Name | None
-    task: Name | None
-    method: str | None
-    prompt: str | None
-    marker: str | None
-    eos_count: int | None
-    baseline_method: str | None
-    baseline_prompt: str | None
-    baseline_marker: str | None
-    baseline_eos_count: int | None
-    baseline_timing_only: bool | None
-    base: Name | None
-    max_new_tokens: int | None
-    rule: str | None
-    timing_only: bool | None
-    latents: int | None
-    lora_alpha: float | None
-    pause_token: str | int | None
-    dtype: str | None
-    engines: str | Sequence[str] | None
-    device: str | None
-    limit: int | None
-    rounds: int | None
-    seed: int | None
-    pdl: bool | None
-    threads: int | None
-    memory_gb: float | None
-    clock_tolerance: float | None
-    retries: int | None
-    trace: bool | None
+    model: Annotated[Name | None, Option(help="A folder, a weight file, a hub id or random:SHAPE.")]
+    baseline: Annotated[Name | None, Option(help="The No-CoT checkpoint that Speed is divided by.")]
+    task: Annotated[Name | None, Option(help="mult:K, gsm8k, synthetic:P:G or a file.")]
+    method: Annotated[
+        str | None, Option(help="icot-si (default), no-cot, explicit-cot, icot-kd, coconut, codi, pause, chat, ...")
+    ]
+    prompt: Annotated[str | None, Option(help=r"The model's template, with {question}, {eos} and \n.")]
+    marker: Annotated[str | None, Option(help="What precedes the model's answer; '' for nothing.")]
+    eos_count: Annotated[int | None, Option(help="Stop the model at this many generated EOS.")]
+    baseline_method: Annotated[str | None, Option(help="Default: No-CoT in the format of --method.")]
+    baseline_prompt: Annotated[str | None, Option(help="As --prompt, for the baseline.")]
+    baseline_marker: Annotated[str | None, Option(help="As --marker, for the baseline.")]
+    baseline_eos_count: Annotated[int | None, Option(help="As --eos-count, for the baseline.")]
+    baseline_timing_only: Annotated[bool | None, Option("--baseline-timing-only", help="For the baseline alone.")]
+    timing_only: Annotated[bool | None, Option("--timing-only", help="Generate the gold's length; no accuracy.")]
+    base: Annotated[Name | None, BASE]
+    max_new_tokens: Annotated[int | None, Option(help="The cap on generated tokens. Default: the method's.")]
+    rule: Annotated[str | None, Option(help="exact or numeric. Default: the method's.")]
+    latents: Annotated[int | None, Option(help="How many latent or pause tokens.")]
+    lora_alpha: Annotated[float | None, Option(help="CODI's LoRA alpha.")]
+    pause_token: Annotated[str | int | None, Option(help="The pause token, as text or as an id.")]
+    engines: Annotated[str | Sequence[str] | None, Option("--engine", help="auto, hf, compiled or triton. Repeatable.")]
+    dtype: Annotated[str | None, DTYPE]
+    device: Annotated[str | None, DEVICE]
+    pdl: Annotated[bool | None, Option(help="Programmatic dependent launch in triton. Default: as checked.")]
+    threads: Annotated[int | None, Option(help="CPU threads. Default: torch's.")]
+    memory_gb: Annotated[float | None, Option(help="The memory that rows may take together.")]
+    limit: Annotated[int | None, Option(help="Take the first N examples.")]
+    seed: Annotated[int | None, Option(help="Of a generated task. Default: 0.")]
+    rounds: Annotated[int | None, Option(help="How many parts the examples are cut into. Default: 10.")]
+    retries: Annotated[int | None, Option(help="How often an invalid round is repeated. Default: 2.")]
+    clock_tolerance: Annotated[float | None, Option(help="Of a round's SM clocks. Default: 0.02.")]
+    trace: Annotated[bool | None, Option(help="Add an uncounted trace of each row. Default: off.")]
 
 
 _OF_ONE_ROW = ("method", "prompt", "marker", "eos_count")

@@ -5,19 +5,19 @@ from typing import Annotated
 import msgspec
 from typer import Option
 
-from icot_perf.commands import BaseFlag, DeviceFlag, DtypeFlag, JsonFlag
+from icot_perf.commands import BASE, DEVICE, DTYPE, JSON
 from icot_perf.errors import RunError
 from icot_perf.tune import tune
 
 
 def command(
     model: Annotated[str, Option(help="As for profile. Only its shape is used.")],
-    base: BaseFlag = None,
-    dtype: DtypeFlag = None,
-    device: DeviceFlag = "auto",
+    base: Annotated[str | None, BASE] = None,
+    dtype: Annotated[str | None, DTYPE] = None,
+    device: Annotated[str, DEVICE] = "auto",
     pdl: Annotated[bool | None, Option(help="Tune this mode alone. Default: both.")] = None,
     budget: Annotated[float, Option(metavar="SECONDS", help="How long to search.")] = 240,
-    json: JsonFlag = False,
+    json: Annotated[bool, JSON] = False,
 ) -> None:
     """Find the triton engine's fastest tiles for a model on this card, and keep them for later runs."""
     tunings = tune(model, base=base, dtype=dtype, device=device, pdl=pdl, budget=budget)

@@ -14,7 +14,7 @@ def test_finished_runs_are_kept_and_the_rest_are_made_in_another_process(tmp_pat
     earlier = make_run()
     earlier = earlier._replace(manifest=replace(earlier.manifest, study=resolve_study(None, OPTIONS).study))
     write_run(tmp_path / "process-01", earlier)
-    monkeypatch.setattr("icot_perf.profile.run.measure_on", None)  # this process cannot measure
+    monkeypatch.setattr("icot_perf.profile.run.prepare", None)  # this process cannot measure
     report = profile(out=tmp_path, processes=2, **OPTIONS)
     assert report.runs == (str(tmp_path / "process-01"), str(tmp_path / "process-02"))
     assert [row.n for row in report.rows] == [20, 20, 3]
@@ -34,4 +34,4 @@ def test_bad_input_in_the_child_is_raised_here_and_leaves_nothing(tmp_path):
 def test_a_single_runs_folder_is_refused(tmp_path):
     study = make_run().manifest.study
     with pytest.raises(InputError, match="did not write"):
-        measure_in_processes(study, write_run(tmp_path), 2)
+        measure_in_processes(None, study, write_run(tmp_path), 2)

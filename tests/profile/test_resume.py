@@ -12,8 +12,7 @@ from msgspec.structs import replace
 
 from icot_perf import InputError, RunError, store
 from icot_perf.engines.hf import HfEngine
-from icot_perf.machine.device import Device
-from icot_perf.measuring import contestant, rounds
+from icot_perf.measuring import loaded_row, turn
 from icot_perf.profile import profile
 from icot_perf.report import report
 from tests import tiny
@@ -37,7 +36,7 @@ class Stalling(Method):
 
 @pytest.fixture(autouse=True)
 def short_warm_up(monkeypatch):
-    monkeypatch.setattr(contestant, "WARM_UP_SECONDS", 0.001)
+    monkeypatch.setattr(loaded_row, "WARM_UP_SECONDS", 0.001)
 
 
 def lay_out(folder):
@@ -123,7 +122,7 @@ def test_a_run_resumes_after_a_full_disk(study, out, unbroken):
 
 
 def interrupt(study, out, at_call=4, **options):
-    time_calls, calls = rounds.time_calls, iter(range(1, 99))
+    time_calls, calls = turn.time_calls, iter(range(1, 99))
 
     def interrupted(*arguments):
         if next(calls) == at_call:
@@ -131,7 +130,7 @@ def interrupt(study, out, at_call=4, **options):
         return time_calls(*arguments)
 
     with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(rounds, "time_calls", interrupted)
+        patch.setattr(turn, "time_calls", interrupted)
         profile(study, out=out, **options)
 
 
@@ -139,7 +138,7 @@ def test_turns_stay_as_they_were_cut_and_a_finished_one_is_not_loaded_again(stud
     tiny.save(tiny.model(seed=2), study.parent / "third")
     study.write_text(study.read_text() + '[[groups.rows]]\nlabel = "third"\nmodel = "./third"\nmax_new_tokens = 4\n')
     with monkeypatch.context() as patch:
-        patch.setattr(Device, "free_bytes", lambda _: 2.6 * 4 * tiny.model().num_parameters())
+        patch.setattr("icot_perf.planning.turns.free_bytes", lambda _: 2.6 * 4 * tiny.model().num_parameters())
         interrupt(study, out, at_call=14)
     load, loads = HfEngine.load, []
     monkeypatch.setattr(HfEngine, "load", lambda *arguments: loads.append(1) or load(*arguments))

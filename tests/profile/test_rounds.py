@@ -1,7 +1,8 @@
 """The real loop, with a card that the NVML stand-in plays."""
 
 import itertools
-from contextlib import closing
+from contextlib import closing, nullcontext
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -11,7 +12,8 @@ from icot_perf.errors import RunError
 from icot_perf.machine.device import Device
 from icot_perf.machine.nvml import open_card
 from icot_perf.measuring import clock, probes
-from icot_perf.profile.run import measure_on
+from icot_perf.profile import profile
+from icot_perf.machine import device
 from icot_perf.store import read_run
 from icot_perf.studies.options import resolve_study
 from tests.machine.nvml_stand_in import CUDA_UUID, GPU_IS_LOST, NOT_SUPPORTED, THERMAL_SLOWDOWN, Fails, stand_in
@@ -29,9 +31,8 @@ def nvml(tmp_path, monkeypatch):
 
 def run(folder, **options):
     pair = {"model": "random:tiny", "baseline": "random:tiny", "task": "synthetic:3:2", "limit": 12, "rounds": 6}
-    study = resolve_study(None, pair | {"engines": "hf"} | options).study
-    with closing(open_card(CUDA_UUID)) as card:
-        measure_on(Device(torch.device("cpu"), card), study, folder / "run")
+    with closing(open_card(CUDA_UUID)) as card, patch.object(device, "card_reader", lambda _: nullcontext(card)):
+        profile(out=folder / "run", engines="hf", device="cpu", **pair | options)
     stored = read_run(folder / "run")
     return stored, summarize([stored]).rows[1]
 
@@ -123,6 +124,8 @@ def test_energy_is_the_counters_rise_over_the_calls_made(monkeypatch):
             return self.millijoules
 
     class Runner:
+        passes = None
+
         def settle(self):
             pass
 

@@ -7,7 +7,7 @@ import torch
 
 from icot_perf import InputError, RunError, store
 from icot_perf.engines.hf import HfEngine
-from icot_perf.measuring import contestant, rounds
+from icot_perf.measuring import loaded_row, turn
 from icot_perf.profile import profile
 from icot_perf.report import report
 from tests import tiny
@@ -18,7 +18,7 @@ LABELS = ("a", "base", "b")
 
 @pytest.fixture(autouse=True)
 def short_warm_up(monkeypatch):
-    monkeypatch.setattr(contestant, "WARM_UP_SECONDS", 0.001)
+    monkeypatch.setattr(loaded_row, "WARM_UP_SECONDS", 0.001)
 
 
 @pytest.fixture(scope="module")
@@ -43,11 +43,11 @@ def model_gb():
 def test_rows_that_do_not_fit_together_each_meet_the_baseline(study, model_gb, tmp_path):
     result = profile(study, out=tmp_path, memory_gb=2.6 * model_gb)
     run = store.read_run(tmp_path)
-    assert [[one.label for one in turn.rows] for turn in run.manifest.turns] == [["a", "base"], ["base", "b"]]
+    assert [[one.label for one in part.rows] for part in run.manifest.turns] == [["a", "base"], ["base", "b"]]
     assert [(row.label, row.n) for row in result.rows] == [(label, 6) for label in LABELS]
 
-    def latency_ns(label, turn):
-        return sum(sample.latency_ns for sample in run.samples if (sample.label, sample.turn) == (label, turn))
+    def latency_ns(label, index):
+        return sum(sample.latency_ns for sample in run.samples if (sample.label, sample.turn) == (label, index))
 
     ratios = [latency_ns("base", 0) / latency_ns("a", 0), 1, latency_ns("base", 1) / latency_ns("b", 1)]
     assert [row.speed_normalized for row in result.rows] == pytest.approx(ratios)
@@ -94,14 +94,14 @@ def test_a_row_that_cannot_fit_beside_its_baseline_is_refused_at_once(study, mod
 
 def fail_call(monkeypatch, number, error):
     """Rounds call for a, base, b, and then in other orders."""
-    time_calls, calls = rounds.time_calls, iter(range(1, 99))
+    time_calls, calls = turn.time_calls, iter(range(1, 99))
 
     def failing(*arguments):
         if next(calls) == number:
             raise error
         return time_calls(*arguments)
 
-    monkeypatch.setattr(rounds, "time_calls", failing)
+    monkeypatch.setattr(turn, "time_calls", failing)
 
 
 def test_one_row_s_failure_does_not_cost_the_others(study, tmp_path, capsys, monkeypatch):

@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from icot_perf.methods import METHODS
-from icot_perf.planning.dry_run import plan_study
+from icot_perf.planning.dry_run import preview_study
 from icot_perf.studies.files import read_study
 from icot_perf.studies.options import resolve_study
 
@@ -27,7 +27,7 @@ def test_the_paper_s_studies_score_only_the_checkpoints_that_were_released(name,
 
 def test_the_timing_study_has_the_lengths_of_the_paper_s_format():
     options = {"engines": "hf", "device": "cpu", "memory_gb": 8}
-    plan = plan_study(resolve_study(PROFILES / "timing-multiplication.toml", options).study)
+    plan = preview_study(resolve_study(PROFILES / "timing-multiplication.toml", options).study)
     expected = {}
     for task, (prompt, implicit, explicit) in TOKENS.items():
         generated = {"Explicit CoT": explicit, "No CoT": implicit, "ICoT-KD": implicit - 1, "ICoT-SI": implicit}

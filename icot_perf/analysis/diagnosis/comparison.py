@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from msgspec.structs import replace
 
 from icot_perf.analysis.diagnosis.findings import by_share, diagnose
-from icot_perf.analysis.diagnosis.matching import Match, Place, Side, match_rows
+from icot_perf.analysis.diagnosis.matching import Match, Side, match_rows
 from icot_perf.analysis.diagnosis.results import (
     AccuracyChange,
     Comparison,
@@ -16,6 +16,7 @@ from icot_perf.analysis.diagnosis.results import (
     Verdict,
 )
 from icot_perf.analysis.diagnosis.significance import accuracy_changes, latency_changes
+from icot_perf.analysis.measurements import Place
 from icot_perf.records.runs import Run
 
 __all__ = ["compare_runs"]

@@ -7,18 +7,11 @@ from functools import cached_property
 from statistics import fmean
 from typing import NamedTuple
 
-from icot_perf.analysis.measurements import Measurement, measurements
+from icot_perf.analysis.measurements import Measurement, Place, counted, measurements
 from icot_perf.records.conditions import Environment
 from icot_perf.records.runs import Run, Sample
 
-__all__ = ["Match", "Place", "Process", "Side", "match_rows"]
-
-
-class Place(NamedTuple):
-    group: str
-    task: str
-    label: str
-    engine: str
+__all__ = ["Match", "Process", "Side", "match_rows"]
 
 
 class Process(NamedTuple):
@@ -114,12 +107,7 @@ def match_rows(old_runs: Sequence[Run], new_runs: Sequence[Run]) -> tuple[list[M
 def _rows(runs: Sequence[Run]) -> _Rows:
     rows: _Rows = defaultdict(list)
     for run in runs:
-        chosen: dict[Place, Measurement] = {}
-        for row in measurements(run):  # a baseline can be in several turns, which are still one process
-            place = Place(row.turn.group, row.turn.task, row.record.label, row.record.engine)
-            if place not in chosen or (row.timed, len(row.samples)) > (chosen[place].timed, len(chosen[place].samples)):
-                chosen[place] = row
-        for place, row in chosen.items():
+        for place, row in counted(measurements(run)).items():
             rows[place].append(Process(row, run.manifest.environment, row.samples))
     return dict(rows)
 
