@@ -4,7 +4,9 @@ import pytest
 from msgspec.structs import replace
 
 from icot_perf import InputError, RunError, store
+from icot_perf.records.engines import Candidate, EngineChoice
 from icot_perf.report import report
+from tests.released.pinning import FORMAT1
 from tests.runs import make_run, row, turn, write_run
 
 
@@ -111,3 +113,17 @@ def test_a_local_run_and_jobs_do_not_share_a_folder(folder, tmp_path, run):
         pass
     with pytest.raises(InputError, match="started without --launcher slurm"), store.hold_jobs(folder):
         pass
+
+
+def test_what_format_1_did_not_record_is_unknown():
+    run = store.read_run(FORMAT1 / "runs" / "finished")
+    assert {sample.passes for sample in run.samples} == {None}
+    rows = [row for part in run.manifest.turns for row in part.rows]
+    assert [row.choice for row in rows] == [EngineChoice(Candidate(row.engine)) for row in rows]
+
+
+def test_a_damaged_manifest_of_format_1_is_refused(tmp_path):
+    manifest = (FORMAT1 / "runs" / "finished" / store.MANIFEST).read_text()
+    (tmp_path / store.MANIFEST).write_text(manifest.replace('"engine_settings"', '"settings"'))
+    with pytest.raises(InputError, match="lacks the key 'engine_settings'"):
+        store.read_manifest(tmp_path)

@@ -85,6 +85,8 @@ def _choose(
     reasons = "".join(f" {engine} cannot run: {reason}." for engine, reason in unable.items())
     if not able:
         raise InputError(f"The engine{reasons}" + " Use --engine auto or hf." * (name not in ("auto", "hf")))
+    if pdl:  # no engine without it would do
+        able = [one for one in able if one.pdl] or able
     trials = check(subject, able) if check and len(able) > 1 else []
     passed = fastest_first(trials)
     ranked = passed or [one for one in able if pdl or not one.pdl]  # PDL is taken only if checked or asked for
@@ -92,10 +94,9 @@ def _choose(
         notify(
             f"Engine: {ranked[0]} on {subject.device}, the fastest that {'passed' if passed else 'can run'}.{reasons}"
         )
-    else:
+    if named := name != "auto" or bool(pdl):
         ranked[1:] = [one for one in list(found)[list(found).index(ranked[0]) + 1 :] if found[one] is None]
-    # With --pdl no other engine would do, so that is as good as naming it.
-    return replace(_choice(ranked, subject, named=name != "auto" or bool(pdl)), notes=_check_notes(trials))
+    return replace(_choice(ranked, subject, named), notes=_check_notes(trials))
 
 
 def fastest_first(trials: Sequence[Trial]) -> list[Candidate]:

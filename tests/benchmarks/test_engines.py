@@ -1,10 +1,15 @@
 import json
-from pathlib import Path
+from functools import partial
 
 import pytest
+import torch
 
 from benchmarks import engines
+from benchmarks.contenders import Round
 from icot_perf.measuring.clock import Call
+from icot_perf.measuring.parity import check_parity
+from icot_perf.models.layouts import open_checkpoint
+from icot_perf.planning.rows import synthetic_row
 from tests import tiny
 from tests.kernels.test_machine_code import python
 
@@ -23,32 +28,36 @@ def test_peers_give_the_engines_tokens_and_one_left_out_is_named(tmp_path):
     assert "triton: it needs a CUDA device" in result.stdout
 
 
-def test_figures_follow_from_the_calls():
-    calls = [[Call([0] * 5, whole), Call([0], 2_000_000)] for whole in (9_000_000, 10_000_000, 90_000_000)]
-    generate = [[Call([0] * 5, 30_000_000)]]
-    expected = {"examples_per_s": 100, "us_per_token": 2000, "prefill_ms": 2, "share_of_limit": 0.5, "over_generate": 3}
-    assert engines._figures(calls, generate, token_floor_ns=1_000_000) == expected
+def rounds(*latencies_ms, tokens=(0,) * 5):
+    return [Round([Call(list(tokens), ms * 10**6)], [Call([0], 2 * 10**6)]) for ms in latencies_ms]
+
+
+def test_figures_follow_from_the_summed_latencies():
+    found = engines.figures(rounds(5, 10, 15), rounds(15, 30, 45), token_floor_ns=1_000_000)
+    assert found.pop("over_generate_interval") == pytest.approx((3, 3))
+    assert found == {
+        "examples_per_s": 100,
+        "us_per_token": 2000,
+        "prefill_ms": 2,
+        "share_of_limit": 0.5,
+        "over_generate": 3,
+    }
 
 
 def test_a_contender_with_other_tokens_is_wrong(tmp_path):
     module = tiny.model()
-    options = engines.model_parser(None).parse_args(
-        ["--model", str(tiny.save(module, tmp_path)), "--device", "cpu", "--dtype", "float32"]
-    )
-    entrant = engines.ready_workloads(options.model, "float32", [(5, 3)], 1)[0].entrants[0]
-    right = tiny.greedy(module, entrant.requests[0].prompt_ids, 3)
-    outputs = {"generate": right, "same": right, "other": [*right[:2], right[2] ^ 1], "short": right[:2]}
-    calls = {name: [[Call(tokens, 1), None]] for name, tokens in outputs.items()}
-    assert [engines._token_verdict(entrant, calls, name, options) for name in calls] == [
-        "same",
-        "same",
-        "WRONG",
-        "WRONG: length",
-    ]
+    row = synthetic_row(open_checkpoint(str(tiny.save(module, tmp_path))), 5, 3, examples=1)
+    right = tiny.greedy(module, row.requests[0].prompt_ids, 3)
+
+    def verdict(tokens):
+        gate = partial(check_parity, row, dtype=torch.float32, device=torch.device("cpu"), name="It")
+        return engines.token_verdict(rounds(1, tokens=tokens), rounds(1, tokens=right), gate)
+
+    assert list(map(verdict, (right, [*right[:2], right[2] ^ 1], right[:2]))) == ["same", "WRONG", "WRONG: length"]
 
 
-def test_no_script_lets_kernels_py_shadow_the_package_that_transformers_imports():
-    for script in Path(engines.__file__).parent.glob("*.py"):
-        source = script.read_text(encoding="utf-8")
-        if f"python benchmarks/{script.name}" in source:
-            assert "sys.path[0] = " in source, script.name
+@pytest.mark.newest
+@pytest.mark.parametrize("script", ["kernels", "harness", "launch_table", "gpu_check"])
+def test_a_script_starts_though_kernels_py_has_the_name_of_a_package_that_transformers_imports(script):
+    result = python(f"benchmarks/{script}.py", "--help")
+    assert (result.returncode, result.stdout.startswith("usage:")) == (0, True), result.stderr

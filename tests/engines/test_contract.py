@@ -122,6 +122,8 @@ def test_a_nan_is_an_error_and_not_a_token(engine, device, tmp_path):
 
 def test_a_compile_inside_the_clock_is_an_error():
     class Compiling:
+        passes = None
+
         def settle(self):
             pass
 

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from icot_perf import InputError, RunError, store
-from icot_perf.measuring import devices, slurm
+from icot_perf.launching import slurm
 from icot_perf.profile import profile
 from icot_perf.records.study import Settings
 from icot_perf.report import report
@@ -115,7 +115,9 @@ def test_data_that_changed_under_a_finished_group_is_refused(cluster, tmp_path):
 
 
 def test_a_dry_run_needs_no_gpu(cluster, tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(devices, "_find_device", lambda _: pytest.fail("the login node's device was opened"))
+    monkeypatch.setattr(
+        "icot_perf.planning.dry_run.find_device", lambda _: pytest.fail("the login node's device was opened")
+    )
     study = write_study(tmp_path, pair(), limit=2, device="cuda", engines=["triton"])
     flags = ("--launcher", "slurm", "--slurm", "exclusive", "--slurm", "job-name=false", "--out", tmp_path / "out")
     ended = run_profile(capsys, study, "--dry-run", *flags)

@@ -6,7 +6,7 @@ import torch
 from icot_perf.errors import InputError
 from icot_perf.methods import METHODS
 from tests import tiny
-from tests.models.saving import coconut_state, entrant, generate, save_file
+from tests.models.saving import coconut_state, generate, prepared_row, save_file
 
 
 @pytest.mark.parametrize(
@@ -23,7 +23,7 @@ def test_the_tokens_of_the_original_code(oracle, method, path, oracles):
     folder = oracles / oracle
     expected = json.loads((folder / "expected.json").read_text())[method]
     settings = {key: expected["settings"][key.replace("latents", "num_latents")] for key in METHODS[method].takes}
-    row = entrant(
+    row = prepared_row(
         folder / path,
         folder / "problems.txt",
         None,
@@ -43,7 +43,7 @@ def test_coconut_around_llama_is_its_uncached_procedure(latents, tmp_path):
     module = tiny.model("llama", vocab_size=tiny.VOCABULARY + 3)
     base = str(tiny.save(tiny.model("llama", seed=1), tmp_path / "base"))
     path = save_file(coconut_state(module), tmp_path / "checkpoint_1")
-    row = entrant(path, limit=1, method="coconut", base=base, latents=latents, max_new_tokens=5, eos_count=9)
+    row = prepared_row(path, limit=1, method="coconut", base=base, latents=latents, max_new_tokens=5, eos_count=9)
     ids = row.requests[0].prompt_ids
     assert ids[-latents - 2 :] == (257, *[259] * latents, 258)
     embeddings = module.model.embed_tokens(torch.tensor([ids]))
@@ -58,7 +58,7 @@ def test_coconut_around_llama_is_its_uncached_procedure(latents, tmp_path):
 @pytest.mark.parametrize("name", [name for name in METHODS if "chat" not in name])
 def test_every_method_runs_on_random_weights(name):
     latents = {"latents": 3} if "latents" in METHODS[name].takes else {}
-    row = entrant("random:tiny", limit=1, method=name, **latents)
+    row = prepared_row("random:tiny", limit=1, method=name, **latents)
     assert row.timing_only and len(generate(row)[0]) == row.requests[0].max_new_tokens
     assert row.footprint.hidden_passes == {"icot-kd": 1, "pause": 0}.get(name, 3 if latents else 0)
     assert METHODS[METHODS[name].baseline].eos_count == METHODS[name].eos_count
@@ -78,4 +78,4 @@ def test_every_method_runs_on_random_weights(name):
 )
 def test_settings_are_asked_for(row, message):
     with pytest.raises(InputError, match=message):
-        entrant("random:tiny", **row)
+        prepared_row("random:tiny", **row)

@@ -12,7 +12,7 @@ from icot_perf.rendering.evidence import gather
 from icot_perf.rendering.figures import pictures
 from icot_perf.store import read_run
 from tests import tiny
-from tests.models.saving import entrant, generate, save_file
+from tests.models.saving import generate, prepared_row, save_file
 
 DOC = Path(__file__).parents[2] / "docs" / "methods.md"
 
@@ -74,11 +74,11 @@ def test_its_own_weights(tmp_path):
     module, base = tiny.model(), str(tiny.save(tiny.model(seed=1), tmp_path / "base"))
     path = save_file(module.state_dict() | {"thought.rows": module.transformer.wte.weight[[7, 9]]}, tmp_path / "m")
     method = own(tmp_path, "d.prefill(prompt); d.append(model.extras['thought.rows'])", "extras = ('thought.',)")
-    row = entrant(path, limit=1, method=method, base=base, max_new_tokens=6, eos_count=9)
+    row = prepared_row(path, limit=1, method=method, base=base, max_new_tokens=6, eos_count=9)
     assert generate(row) == [tiny.greedy(module, [*row.requests[0].prompt_ids, 7, 9], 6)]
     for model in (base, "random:tiny"):
         with pytest.raises(InputError, match=r"no tensor under 'thought\.'"):
-            entrant(model, method=method)
+            prepared_row(model, method=method)
 
 
 @pytest.mark.parametrize(
@@ -94,15 +94,15 @@ def test_its_own_weights(tmp_path):
 )
 def test_faults_show_before_any_weights_load(think, message, tmp_path):
     with pytest.raises(InputError, match=message):
-        entrant("random:tiny", method=own(tmp_path, think))
+        prepared_row("random:tiny", method=own(tmp_path, think))
 
 
 def test_names(tmp_path):
-    assert entrant("random:tiny", method="icot_perf.methods.icot:OneEos").method.eos_count == 1
+    assert prepared_row("random:tiny", method="icot_perf.methods.icot:OneEos").method.eos_count == 1
     with pytest.raises(InputError, match=r"no subclass .* named Owner"):
-        entrant("random:tiny", method=own(tmp_path, "pass") + "er")
+        prepared_row("random:tiny", method=own(tmp_path, "pass") + "er")
     with pytest.raises(InputError, match="no checkpoint layout 'cody'"):
-        entrant("random:tiny", method=own(tmp_path, "pass", "layout = 'cody'"))
+        prepared_row("random:tiny", method=own(tmp_path, "pass", "layout = 'cody'"))
 
 
 @pytest.mark.parametrize(
@@ -114,7 +114,7 @@ def test_names(tmp_path):
 )
 def test_a_mistake_in_the_class_is_one_message(attribute, message, tmp_path):
     with pytest.raises(InputError, match=message):
-        entrant("random:tiny", method=own(tmp_path, "d.prefill(prompt)", attribute))
+        prepared_row("random:tiny", method=own(tmp_path, "d.prefill(prompt)", attribute))
 
 
 def test_a_run_does_not_go_on_with_an_edited_method(tmp_path, monkeypatch):

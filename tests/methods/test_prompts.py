@@ -8,7 +8,7 @@ from transformers import AutoTokenizer, LlamaTokenizer
 
 from icot_perf.errors import InputError
 from tests import tiny
-from tests.models.saving import entrant
+from tests.models.saving import prepared_row
 
 GPT2, SMOL = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -49,18 +49,20 @@ LENGTHS = [(4, 11, 13, 60), (5, 13, 15, 90), (7, 17, 19, 168), (9, 21, 23, 270),
 def test_lengths_on_multiplication(real, digits, prompt, implicit, explicit, request):
     base = request.getfixturevalue("gpt2")[1] if real else None
     for method, generated in (("icot-si", implicit), ("explicit-cot", explicit)):
-        assert lengths(entrant("random:gpt2", f"mult:{digits}", 5, method=method, base=base)) == {(prompt, generated)}
+        assert lengths(prepared_row("random:gpt2", f"mult:{digits}", 5, method=method, base=base)) == {
+            (prompt, generated)
+        }
 
 
 @pytest.mark.parametrize("method", ["icot-kd", "icot-hub-mult", "coconut-no-cot", "coconut-cot", "codi-no-cot"])
 def test_synthetic_ids_are_as_many_as_gpt2s_in_other_formats(method, gpt2):
-    real, synthetic = (entrant("random:gpt2", "mult:4", method=method, base=base) for base in (gpt2[1], None))
+    real, synthetic = (prepared_row("random:gpt2", "mult:4", method=method, base=base) for base in (gpt2[1], None))
     assert lengths(real) == lengths(synthetic)
 
 
 @pytest.mark.parametrize(("method", "mean", "most"), [("icot-si", 6.1, 8), ("explicit-cot", 31.8, 88)])
 def test_lengths_on_gsm8k(method, mean, most, gpt2, reference):
-    requests = entrant(
+    requests = prepared_row(
         "random:gpt2", reference / "data/paper/gsm8k_test.txt", None, method=method, base=gpt2[1]
     ).requests
     prompts, outputs = [len(each.prompt_ids) for each in requests], [each.max_new_tokens for each in requests]
@@ -68,7 +70,7 @@ def test_lengths_on_gsm8k(method, mean, most, gpt2, reference):
 
 
 def test_the_papers_prompt(gpt2, tmp_path):
-    row = entrant("random:gpt2", task(tmp_path, "7 6 9 2 * 1 6 3 6"), base=gpt2[1])
+    row = prepared_row("random:gpt2", task(tmp_path, "7 6 9 2 * 1 6 3 6"), base=gpt2[1])
     assert row.requests[0].prompt_ids == (767, 718, 860, 362, 1635, 352, 718, 513, 718, 220, 50256)
 
 
@@ -83,7 +85,7 @@ def test_a_mistral_style_tokenizer_cuts_the_training_text(method, chain, add_eos
     )
     ids = AutoTokenizer.from_pretrained(tmp_path).encode(f" 3 * 6 </s>{chain}</s> #### 18 </s>")
     ids, cut = ids[: len(ids) - add_eos_token], ids.index(2) + 1
-    (request,) = entrant("random:tiny", task(tmp_path, "3 * 6"), method=method, base=str(tmp_path)).requests
+    (request,) = prepared_row("random:tiny", task(tmp_path, "3 * 6"), method=method, base=str(tmp_path)).requests
     assert ids[0] == 1 and list(request.prompt_ids) == ids[:cut] and request.max_new_tokens == len(ids) - cut
 
 
@@ -101,7 +103,7 @@ def test_a_mistral_style_tokenizer_cuts_the_training_text(method, chain, add_eos
     ],
 )
 def test_formats(row, prompt, eos_count, model, tmp_path):
-    (request,) = entrant(model, task(tmp_path, "a   {eos}"), **row).requests
+    (request,) = prepared_row(model, task(tmp_path, "a   {eos}"), **row).requests
     assert (list(request.prompt_ids), request.eos_count) == (tiny.tokenizer().encode(prompt), eos_count)
 
 
@@ -110,12 +112,12 @@ def test_formats(row, prompt, eos_count, model, tmp_path):
 )
 def test_a_bad_pause_token(token, message, model):
     with pytest.raises(InputError, match=message):
-        entrant(model, method="pause", latents=2, pause_token=token)
+        prepared_row(model, method="pause", latents=2, pause_token=token)
 
 
 def test_chat_is_the_tokenizers_own_template(tmp_path, tmp_path_factory):
     tokenizer, folder = hub_tokenizer(SMOL, tmp_path_factory)
-    (request,) = entrant("random:gpt2", task(tmp_path, "What is 9+9?"), method="chat", base=folder).requests
+    (request,) = prepared_row("random:gpt2", task(tmp_path, "What is 9+9?"), method="chat", base=folder).requests
     expected = tokenizer.apply_chat_template([{"role": "user", "content": "What is 9+9?"}], add_generation_prompt=True)
     assert list(request.prompt_ids) == expected["input_ids"] and tokenizer.decode(request.eos_id) == "<|im_end|>"
 
@@ -125,8 +127,8 @@ def test_chat_stops_at_the_end_of_the_turn(tmp_path):
     tokenizer.add_tokens(["<|end|>"], special_tokens=True)
     tokenizer.chat_template = "{% for m in messages %}{{ m.content }}<|end|>{% endfor %}{{ eos_token }}"
     tokenizer.save_pretrained(tmp_path)
-    assert entrant("random:tiny", method="chat", base=str(tmp_path)).requests[0].eos_id == 257
+    assert prepared_row("random:tiny", method="chat", base=str(tmp_path)).requests[0].eos_id == 257
     tokenizer.chat_template = "{{ raise_exception('a system turn must come first') }}"
     tokenizer.save_pretrained(tmp_path)
     with pytest.raises(InputError, match="a system turn must come first"):
-        entrant("random:tiny", method="chat", base=str(tmp_path))
+        prepared_row("random:tiny", method="chat", base=str(tmp_path))

@@ -45,18 +45,16 @@ def assert_same_model(checkpoint, module):
         torch.testing.assert_close(loaded(IDS).logits, module(IDS).logits, atol=1e-4, rtol=1e-4)
 
 
-def entrant(model, task="mult:2", limit=2, **row):
+def prepared_row(model, task="mult:2", limit=2, **row):
     group = Group("", "task", str(task), (Row("row", str(model), **row),))
     return prepare(Study(Settings(limit=limit), (group,)))[0].rows[0]
 
 
-def generate(entrant):
-    engine, checkpoint = HfEngine(CPU), entrant.checkpoint
+def generate(row):
+    engine, checkpoint = HfEngine(CPU), row.checkpoint
     extras = {name: stored.read().float() for name, stored in checkpoint.extras.items()}
-    runner = engine.runner(
-        [engine.load(each, torch.float32) for each in checkpoint.networks], extras, entrant.workload()
-    )
-    return [runner.generate(request) for request in entrant.requests]
+    runner = engine.runner([engine.load(each, torch.float32) for each in checkpoint.networks], extras, row.workload())
+    return [runner.generate(request) for request in row.requests]
 
 
 def reciter(prompt_length, script):

@@ -4,12 +4,13 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from icot_perf.engines import choose_engine
 from icot_perf.errors import InputError
 from icot_perf.models.architectures import unsupported
 from icot_perf.models.layouts import open_checkpoint
+from icot_perf.planning.engines import Subject, choose_engines
+from icot_perf.records.study import Settings
 from tests import tiny
-from tests.models.saving import CPU, edit_json, entrant, generate
+from tests.models.saving import CPU, edit_json, generate, prepared_row
 
 SIZES = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 4}
 OTHERS = {
@@ -23,16 +24,22 @@ OTHERS = {
 }
 
 
+def choose_engine(name, networks):
+    said = []
+    (choice,) = choose_engines(Subject(networks, torch.float32, CPU), Settings((name,)), None, said.append)
+    return choice.taken.engine, said
+
+
 @pytest.mark.parametrize("architecture", OTHERS)
 def test_other_causal_models_run_on_hf(architecture, tmp_path, chatter):
     module = tiny.model(architecture, **OTHERS[architecture])
     tiny.save(module, tmp_path)
     chatter()
-    row = entrant(tmp_path, max_new_tokens=8, eos_count=9)
+    row = prepared_row(tmp_path, max_new_tokens=8, eos_count=9)
     tokens = generate(row)
     assert architecture == "mamba" or not chatter()  # Mamba says that its own kernels are missing, which bears on speed
     assert tokens == [tiny.greedy(module, request.prompt_ids, 8) for request in row.requests]
-    engine, reasons = choose_engine("auto", row.checkpoint.networks, torch.float32, CPU, False)
+    engine, reasons = choose_engine("auto", row.checkpoint.networks)
     assert engine == "hf" and f"the architecture {architecture}" in reasons[-1]
 
 
@@ -79,10 +86,10 @@ def test_the_listed_architectures_are_supported(architecture):
 )
 def test_an_option_is_refused_by_name(architecture, option, value, tmp_path):
     networks = open_checkpoint(str(tiny.save(tiny.model(architecture, **{option: value}), tmp_path))).networks
-    engine, reasons = choose_engine("auto", networks, torch.float32, CPU, False)
+    engine, reasons = choose_engine("auto", networks)
     assert engine == "hf" and all(f"{option} = {value!r}" in reason for reason in reasons)
     with pytest.raises(InputError, match=option):
-        choose_engine("compiled", networks, torch.float32, CPU, False)
+        choose_engine("compiled", networks)
 
 
 @pytest.mark.parametrize(
@@ -103,6 +110,6 @@ def test_a_config_that_nothing_runs(change, message, tmp_path):
 def test_how_the_author_ran_it_is_not_inherited(tmp_path):
     options = {"attn_implementation": "flash_attention_2", "output_hidden_states": True, "use_cache": False}
     edit_json(tiny.save(module := tiny.model("llama"), tmp_path) / "config.json", **options)
-    row = entrant(tmp_path, max_new_tokens=4, eos_count=9, limit=1)
+    row = prepared_row(tmp_path, max_new_tokens=4, eos_count=9, limit=1)
     assert not row.checkpoint.network.config.output_hidden_states
     assert generate(row) == [tiny.greedy(module, row.requests[0].prompt_ids, 4)]

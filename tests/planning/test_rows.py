@@ -5,7 +5,7 @@ from icot_perf.planning.rows import prepare
 from icot_perf.records.study import Group, Row, Settings, Study
 from icot_perf.studies.options import DEMO
 from tests import tiny
-from tests.models.saving import entrant, generate
+from tests.models.saving import generate, prepared_row
 
 
 @pytest.fixture(scope="module")
@@ -20,7 +20,7 @@ def task(tmp_path, *questions):
 
 
 def test_an_output_ends_where_the_context_does(model, tmp_path):
-    row = entrant(model, task(tmp_path, "q" * 100, "q" * 124), eos_count=99)
+    row = prepared_row(model, task(tmp_path, "q" * 100, "q" * 124), eos_count=99)
     assert [len(tokens) for tokens in generate(row)] == [25, 1]
 
 
@@ -30,32 +30,32 @@ def test_an_output_ends_where_the_context_does(model, tmp_path):
 )
 def test_a_prompt_that_does_not_fit_is_named(length, row, model, tmp_path):
     with pytest.raises(InputError, match=r"Row 'row'.*line 2 does not fit the model's context of 128"):
-        entrant(model, task(tmp_path, "short", "q" * length), **row)
+        prepared_row(model, task(tmp_path, "short", "q" * length), **row)
 
 
 def test_hidden_passes_take_positions():
-    entrant("random:tiny", "synthetic:1000:17", method="codi", latents=5)  # and CODI's begin and end: 1024
+    prepared_row("random:tiny", "synthetic:1000:17", method="codi", latents=5)  # and CODI's begin and end: 1024
     with pytest.raises(InputError, match="does not fit"):
-        entrant("random:tiny", "synthetic:1000:17", method="codi", latents=6)
+        prepared_row("random:tiny", "synthetic:1000:17", method="codi", latents=6)
 
 
 def test_synthetic_ids_are_in_the_models_vocabulary(tmp_path):
-    (request,) = entrant(tiny.save(tiny.model(vocab_size=50), tmp_path), "synthetic:40:7", 1).requests
+    (request,) = prepared_row(tiny.save(tiny.model(vocab_size=50), tmp_path), "synthetic:40:7", 1).requests
     assert (len(request.prompt_ids), request.max_new_tokens, request.eos_count) == (40, 7, 0)
     assert max(request.prompt_ids) < 50
     with pytest.raises(InputError, match="outside the model's vocabulary of 50"):
-        entrant(tmp_path)
+        prepared_row(tmp_path)
 
 
 def test_eos_in_a_question(model, tmp_path):
     with pytest.raises(InputError, match="line 1 holds the EOS token"):
-        entrant(model, task(tmp_path, f"a {tiny.EOS} b"))
+        prepared_row(model, task(tmp_path, f"a {tiny.EOS} b"))
 
 
 def test_an_explicit_length_needs_a_chain(model, tmp_path):
     (tmp_path / "task.csv").write_text("question,answer\n1+1,2\n")
     with pytest.raises(InputError, match="no chain of thought"):
-        entrant(model, tmp_path / "task.csv", method="explicit-cot", timing_only=True)
+        prepared_row(model, tmp_path / "task.csv", method="explicit-cot", timing_only=True)
 
 
 def test_the_dtype_is_as_stored_unless_rows_differ(model, tmp_path):
@@ -74,17 +74,17 @@ def test_the_dtype_is_as_stored_unless_rows_differ(model, tmp_path):
 def test_the_numeric_rule_names_a_gold_that_it_cannot_judge(model, tmp_path):
     (tmp_path / "task.txt").write_text("a||c #### 1\nb||c #### 1 h 20\n")
     with pytest.raises(InputError, match="line 2: the answer is '1 h 20'"):
-        entrant(model, tmp_path / "task.txt", rule="numeric")
+        prepared_row(model, tmp_path / "task.txt", rule="numeric")
 
 
 def test_text_that_the_tokenizer_does_not_know(tmp_path):
     demo = DEMO.parent / "icot-si"
-    assert entrant(demo, task(tmp_path, "1 * 2", "one * two")).notices()[0].startswith("1 of 2 prompts")
-    assert entrant(demo).notices() == ()
+    assert prepared_row(demo, task(tmp_path, "1 * 2", "one * two")).notices()[0].startswith("1 of 2 prompts")
+    assert prepared_row(demo).notices() == ()
     with pytest.raises(InputError, match="does not know the pause token"):
-        entrant(demo, method="pause", latents=2, pause_token="<pause>")
+        prepared_row(demo, method="pause", latents=2, pause_token="<pause>")
 
 
 def test_a_name_too_long_for_a_path():
     with pytest.raises(InputError, match="does not exist"):
-        entrant("m" * 300)
+        prepared_row("m" * 300)

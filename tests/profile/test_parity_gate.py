@@ -33,6 +33,8 @@ def pose_as_compiled(monkeypatch, change_weights=None, change_tokens=None):
             return change_tokens(tokens) if change_tokens and not watched else tokens
 
     class Engine(HfEngine):
+        is_reference = False
+
         def load(self, network, dtype):
             module = super().load(network, dtype)
             if change_weights:

@@ -5,17 +5,14 @@ from contextlib import closing, nullcontext
 from unittest.mock import patch
 
 import pytest
-import torch
 
 from icot_perf.analysis.summary import summarize
 from icot_perf.errors import RunError
-from icot_perf.machine.device import Device
+from icot_perf.machine import device
 from icot_perf.machine.nvml import open_card
 from icot_perf.measuring import clock, probes
 from icot_perf.profile import profile
-from icot_perf.machine import device
 from icot_perf.store import read_run
-from icot_perf.studies.options import resolve_study
 from tests.machine.nvml_stand_in import CUDA_UUID, GPU_IS_LOST, NOT_SUPPORTED, THERMAL_SLOWDOWN, Fails, stand_in
 
 STATES_PER_ATTEMPT = 4  # before and after each of two rows

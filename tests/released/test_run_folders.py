@@ -47,7 +47,17 @@ def test_report(name, capsys):
 
 @pytest.mark.parametrize("name", SCORED)
 def test_score(name, capsys):
-    assert losses(released(f"score/{name}"), printed(capsys, "score", f"runs/{name}", "--json")) == []
+    expected = released(f"score/{name}")
+    for row in (row for row in expected["rows"] if any(note.startswith("Failed") for note in row["notes"])):
+        row["n"] = 0  # the release's `score` counted the examples of a failed row, which its `report` did not
+    assert losses(expected, printed(capsys, "score", f"runs/{name}", "--json")) == []
+
+
+@pytest.mark.parametrize("name", FOLDERS)
+def test_score_and_report_count_the_same_turn_of_each_row(name, capsys):
+    scored, reported = (printed(capsys, verb, f"runs/{name}", "--json")["rows"] for verb in ("score", "report"))
+    keys = ("run", "task", "label", "engine", "n", "correct")
+    assert {tuple(map(row.get, keys)) for row in scored} == {tuple(map(row.get, keys)) for row in reported}
 
 
 def test_score_by_another_rule(capsys):

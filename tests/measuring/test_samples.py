@@ -1,12 +1,16 @@
 """From a model that recites a known output to the warning on the ratio."""
 
+import dataclasses
+
 import pytest
+from msgspec.structs import asdict, replace
 
 from icot_perf.errors import ParityError
-from icot_perf.measuring.outcomes import outcome
+from icot_perf.measuring.clock import Call
+from icot_perf.measuring.samples import Place, make_sample
 from icot_perf.profile import profile
 from tests import tiny
-from tests.models.saving import entrant, reciter
+from tests.models.saving import prepared_row, reciter
 from tests.tiny import EOS
 
 ONE_EOS, TWO_EOS = f" #### 6 {EOS}", f"{EOS} #### 6 {EOS}"
@@ -44,6 +48,11 @@ def test_a_wrong_stop_rule_names_its_setting(script, options, cause, tmp_path, m
         assert len(warnings) == 1 and cause in warnings[0]
 
 
+def outcome(row, example, gold, tokens):
+    row = dataclasses.replace(row, task=replace(row.task, examples=(replace(row.task.examples[0], answer=gold),)))
+    return asdict(make_sample(row, Place("", "task", "row", "hf", 0, 0), example, Call(tokens, 1)))
+
+
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
     """Its tokenizer has the special token <a>."""
@@ -65,7 +74,7 @@ def model(tmp_path_factory):
     ],
 )
 def test_where_the_answer_is(row, text, answer, model):
-    ready = entrant(model, **row)
+    ready = prepared_row(model, **row)
     fields = outcome(ready, 0, "1800", [299, *ready.method.tokenizer.encode(text)])  # 299 is past the tokenizer's ids
     assert (fields["answer"], fields["correct"]) == (answer, answer is not None)
     assert (fields["stop_reason"], fields["past_answer"]) == ("eos", False)
@@ -82,14 +91,14 @@ def test_where_the_answer_is(row, text, answer, model):
     ],
 )
 def test_why_it_stopped(row, reason, model):
-    ready = entrant(model, **row)
+    ready = prepared_row(model, **row)
     assert outcome(ready, 0, "1", [1] * ready.requests[0].max_new_tokens)["stop_reason"] == reason
 
 
 @pytest.mark.parametrize("tokens", [[256, 1], [256, 256, 1], [1] * 6])
 def test_an_engine_that_stops_at_the_wrong_token_yields_no_table(tokens, model):
     with pytest.raises(ParityError, match="against its stop rule"):
-        outcome(entrant(model, max_new_tokens=5), 0, "1", tokens)
+        outcome(prepared_row(model, max_new_tokens=5), 0, "1", tokens)
 
 
 def test_a_baseline_of_another_shape_is_named_beside_the_ratio(tmp_path):
