@@ -7,10 +7,10 @@ import numpy as np
 from scipy import special
 
 from icot_perf.analysis.results import Interval
+from icot_perf.analysis.schedule import FEWEST_ROUNDS
 
-__all__ = ["FEWEST_ROUNDS", "paired_p_value", "percentile", "ratio_interval", "wilson_interval"]
+__all__ = ["paired_p_value", "percentile", "ratio_interval", "wilson_interval"]
 
-FEWEST_ROUNDS = 3  # for an interval
 _ALPHA = 0.05
 
 

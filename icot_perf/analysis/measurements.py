@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from icot_perf.analysis.estimates import FEWEST_ROUNDS
+from icot_perf.analysis.schedule import FEWEST_ROUNDS
 from icot_perf.analysis.validity import Attempt, attempts
 from icot_perf.records.runs import RowRecord, Run, Sample, Turn
 

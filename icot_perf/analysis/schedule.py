@@ -2,7 +2,9 @@
 
 from itertools import pairwise
 
-__all__ = ["round_examples", "round_order"]
+__all__ = ["FEWEST_ROUNDS", "round_examples", "round_order"]
+
+FEWEST_ROUNDS = 3  # for an interval
 
 
 def round_examples(examples: int, rounds: int) -> list[range]:

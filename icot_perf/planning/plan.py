@@ -64,9 +64,9 @@ class RunPlan:
         for group in self._groups.values():
             resuming.check_inputs(folder, stored, group)
         resuming.check_machine(folder, stored.environment, self._device.environment())
-        for turn in stored.turns:
-            resuming.check_rows(folder, turn, self.turn(turn), self._study.settings, self._device.torch)
-        return replace(stored, resumes=stored.resumes + 1)
+        settings, device = self._study.settings, self._device.torch
+        turns = tuple(resuming.resumed_turn(folder, turn, self.turn(turn), settings, device) for turn in stored.turns)
+        return replace(stored, turns=turns, resumes=stored.resumes + 1)
 
     def turn(self, turn: Turn) -> TurnPlan:
         group = self._groups[turn.group, turn.task]

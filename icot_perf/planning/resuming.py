@@ -61,15 +61,21 @@ def check_machine(folder: Path, stored: Environment, environment: Environment) -
     _require_same(folder, "a library", _software(stored), _software(environment))
 
 
-def check_rows(folder: Path, stored: Turn, plan: TurnPlan, settings: Settings, device: torch.device) -> None:
+def resumed_turn(folder: Path, stored: Turn, plan: TurnPlan, settings: Settings, device: torch.device) -> Turn:
+    """Another release of this program may go on with a run. Where its engine has changed, the table says so."""
     for row in plan.rows:
         obstacle = engine_for(row.choice, device).obstacle(row.prepared.checkpoint.networks, row.torch_dtype)
         if obstacle is not None:
             raise InputError(f"The run in {folder} cannot go on, because {row.engine} can no longer run: {obstacle}.")
+    rows = []
     for was, now in zip(stored.rows, describe_turn(plan, settings, device).rows, strict=True):
         _require_same(folder, f"the file of the method {was.method}", was.method_sha256, now.method_sha256)
         for field in ("interpreted", "marker", "last_marker", "rule"):
             _require_same(folder, f"the {field} of {was.label!r}", getattr(was, field), getattr(now, field))
+        mixed = stored.rounds_done > 0 and was.engine_settings != now.engine_settings
+        notices = was.notices + (f"The engine was upgraded after round {stored.rounds_done}.",) * mixed
+        rows.append(replace(was, engine_settings=now.engine_settings, hidden_passes=now.hidden_passes, notices=notices))
+    return stored if stored.finished else replace(stored, rows=tuple(rows))
 
 
 def _device(environment: Environment) -> dict[str, Any]:
@@ -79,7 +85,7 @@ def _device(environment: Environment) -> dict[str, Any]:
 
 
 def _software(environment: Environment) -> dict[str, Any]:
-    return environment.versions | environment.numeric_flags
+    return environment.versions | environment.numeric_flags | {"icot-perf": None}
 
 
 def _require_same(folder: Path, what: str, old: object, new: object) -> None:

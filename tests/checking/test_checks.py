@@ -154,7 +154,7 @@ def test_a_result_is_kept_for_this_machine_shape_and_dtype(model, tmp_path, monk
     assert new_trials(tiny.save(tiny.model(n_inner=64), tmp_path / "narrower")) == every
     monkeypatch.setattr(checks, "source_sha256", lambda: "other kernels")
     assert new_trials() == every
-    monkeypatch.setattr(torch, "__version__", "9.9")
+    monkeypatch.setattr("icot_perf.machine.environment._versions", lambda: {"torch": "9.9"})
     assert new_trials() == every
     for damage in (b"", b"\xff{", b'{"engine": 3}'):
         for path in (tmp_path / "cache").iterdir():

@@ -122,7 +122,7 @@ def test_a_run_does_not_go_on_with_an_edited_method(tmp_path, monkeypatch):
         raise KeyboardInterrupt
 
     options = {"model": "random:tiny", "task": "mult:2", "engines": "hf", "limit": 1, "out": tmp_path / "run"}
-    monkeypatch.setattr("icot_perf.measuring.rounds.TurnInProgress.measure", interrupt)
+    monkeypatch.setattr("icot_perf.measuring.turn.LoadedTurn.load", interrupt)
     with pytest.raises(KeyboardInterrupt):
         profile(method=own(tmp_path, "d.prefill(prompt); d.append(d.embed(1))"), **options)
     with pytest.raises(InputError, match=r"the file of the method .* changed"):

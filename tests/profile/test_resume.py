@@ -200,6 +200,14 @@ def test_rounds_under_other_conditions_are_never_mixed(study, out, message):
     assert contents(out) == before
 
 
+def test_a_later_release_goes_on_and_says_if_its_engine_differs(study, out, monkeypatch):
+    interrupt(study, out)
+    as_if_measured_with(out, versions=store.read_manifest(out).environment.versions | {"icot-perf": "0.0.1"})
+    monkeypatch.setattr(HfEngine, "settings", lambda *_: {"tiles": "others"})
+    rows = profile(study, out=out).rows
+    assert all("The engine was upgraded after round 1." in [note.text for note in row.notes] for row in rows)
+
+
 def test_a_finished_run_is_never_overwritten(study, out):
     profile(study, out=out, limit=2)
     before = contents(out)

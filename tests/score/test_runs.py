@@ -4,6 +4,7 @@ from msgspec.structs import replace
 from icot_perf.errors import InputError
 from icot_perf.records import FORMAT_VERSION
 from icot_perf.records.conditions import Environment
+from icot_perf.records.engines import Candidate, EngineChoice
 from icot_perf.records.runs import Manifest, RowRecord, Sample, Turn
 from icot_perf.records.study import Settings, Study
 from icot_perf.score import score
@@ -14,10 +15,11 @@ RIGHT, WRONG = ("#### 18", "eos"), ("#### 3", "eos")
 
 
 def row(label, *outputs, **settings):
-    """A record with its outputs, each a text and a stop reason. Every gold is 18."""
+    """A row with its outputs, each a text and a stop reason. Every gold is 18."""
     record = RowRecord(
         label=label,
         engine="hf",
+        choice=EngineChoice(Candidate("hf")),
         method="icot-si",
         dtype="float32",
         prompt="{question}",
