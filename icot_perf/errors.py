@@ -15,3 +15,7 @@ class ParityError(RunError):
 
 class WorkerError(RunError):
     """A child process crashed, hung, or raised an error that is not one of ours. The message is a clause."""
+
+
+class ChangedError(RunError):
+    """A checkpoint's file was written to while a run was using it."""

@@ -68,8 +68,9 @@ def _on_disk(model: Any, folder: Path, has_base: bool) -> str | os.PathLike[str]
         raise InputError(
             f"The {folder.name} is a {type(model).__name__}. Give a path, a hub id or a transformers model."
         )
-    from icot_perf.models.locations import has_tokenizer, locate, read_tokenizer
+    from icot_perf.models.locations import locate
     from icot_perf.models.quiet import quietly
+    from icot_perf.models.tokenizer_files import has_tokenizer, read_tokenizer
 
     if hasattr(model, "merge_and_unload"):  # PEFT would save the adapter alone, and its base may have changed in memory
         model = copy.deepcopy(model).merge_and_unload()
@@ -80,7 +81,8 @@ def _on_disk(model: Any, folder: Path, has_base: bool) -> str | os.PathLike[str]
             remedy = f"The {folder.name} is in memory without its tokenizer: give base= a folder or a hub id with it."
             if not model.name_or_path:
                 raise InputError(remedy)
-            home = locate(model.name_or_path, weights=False, remedy=remedy)
+            commit = None if Path(model.name_or_path).exists() else getattr(model.config, "_commit_hash", None)
+            home = locate("@".join(filter(None, (model.name_or_path, commit))), weights=False, remedy=remedy)
             if not has_tokenizer(home):
                 raise InputError(remedy)
             read_tokenizer(home).save(folder)

@@ -5,8 +5,9 @@ count, so a run that dies at any moment still opens, at its last whole round.
 """
 
 import os
+import platform
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import islice
 from pathlib import Path
 from typing import TypeVar
@@ -18,12 +19,13 @@ from msgspec.structs import replace
 from icot_perf.commands import notify
 from icot_perf.errors import InputError, RunError
 from icot_perf.records import FORMAT_VERSION, Record, migrations
-from icot_perf.records.runs import Manifest, Reading, Run, Sample, Turn
+from icot_perf.records.integrity import lines_crc, mismatches, names_crc
+from icot_perf.records.runs import Checksums, Manifest, Reading, Run, Sample, Turn
 from icot_perf.records.study import Study
 
 MANIFEST, SAMPLES, READINGS = "run.json", "samples.jsonl", "gpu.jsonl"
 JOBS = "jobs.json"
-_LOCK, _DRAFT = ".lock", ".draft"
+_LOCK, _HOLDER, _DRAFT = ".lock", ".holder", ".draft"
 
 Stored = TypeVar("Stored", bound=Record)
 
@@ -94,22 +96,30 @@ def read_run(folder: Path) -> Run:
     manifest = read_manifest(folder)
     if manifest.rejected:
         raise InputError(f"{folder} failed the parity gate, so it has no results. {manifest.rejected}")
-    samples = _read_lines(folder / SAMPLES, Sample, manifest.sample_lines)
-    return Run(str(folder), manifest, samples, _read_lines(folder / READINGS, Reading, manifest.reading_lines))
+    samples, samples_crc = _read_lines(folder / SAMPLES, Sample, manifest.sample_lines, manifest.finished)
+    readings, readings_crc = _read_lines(folder / READINGS, Reading, manifest.reading_lines, manifest.finished)
+    run = Run(str(folder), manifest, samples, readings)
+    if found := next(mismatches(run, Checksums(samples_crc, readings_crc, names_crc(manifest))), None):
+        raise InputError(f"The files of {folder} do not belong together: {found}. Restore them, or measure again.")
+    return run
 
 
-def _read_lines(path: Path, kind: type[Stored], count: int) -> list[Stored]:
-    decoder = msgspec.json.Decoder(kind)
+def _read_lines(path: Path, kind: type[Stored], count: int, finished: bool) -> tuple[list[Stored], int]:
+    """With their checksum. Only an unfinished run can have more lines, from an interrupted write."""
+    decoder, crc = msgspec.json.Decoder(kind), 0
     lines: list[Stored] = []
     try:
         with path.open("rb") as file:
             for line in islice(file, count):
                 lines.append(decoder.decode(line))
+                crc = lines_crc([line], crc)
+            surplus = finished and any(line.strip() for line in file)
     except (OSError, UnicodeDecodeError, msgspec.DecodeError) as error:
         raise InputError(f"{path}, line {len(lines) + 1}: {error}. Restore the file, or measure again.") from error
-    if len(lines) < count:
-        raise InputError(f"{path} has {len(lines)} of the {count} lines that were written. Restore the file.")
-    return lines
+    if len(lines) < count or surplus:
+        found = "more than" if surplus else f"{len(lines)} of"
+        raise InputError(f"{path} has {found} the {count} lines that were written. Restore the file.")
+    return lines, crc
 
 
 @contextmanager
@@ -135,12 +145,22 @@ def _locked(folder: Path, own_file: str) -> Iterator[None]:
             _require_unused(folder)
         lock.acquire()
     except filelock.Timeout as error:
-        raise InputError(f"Another process is writing to {folder}. Wait for it, or give another --out.") from error
+        holder = ""
+        with suppress(OSError):
+            holder = f" ({(folder / _HOLDER).read_text(errors='replace')})"
+        raise InputError(
+            f"Another process is writing to {folder}{holder}. Wait for it, or give another --out."
+        ) from error
     except OSError as error:
         raise InputError(f"{folder} cannot be used as a run folder: {error.strerror}. Give another --out.") from error
     try:
+        with suppress(OSError):  # the lock's own file is emptied by whoever tries it
+            job = f", Slurm job {os.environ['SLURM_JOB_ID']}" if "SLURM_JOB_ID" in os.environ else ""
+            (folder / _HOLDER).write_text(f"process {os.getpid()} on {platform.node()}{job}")
         yield
     finally:
+        with suppress(OSError):
+            (folder / _HOLDER).unlink()
         lock.release()
 
 
@@ -171,8 +191,13 @@ class RunWriter:
         """Replace the turns from `first` on, and drop their lines, which are the last."""
         run = read_run(self.folder)
         samples, readings = (sum(line.turn < first for line in lines) for lines in (run.samples, run.readings))
-        kept = self.manifest.turns[:first]
-        self.commit(replace(self.manifest, turns=(*kept, *turns), sample_lines=samples, reading_lines=readings))
+        crcs = (
+            _read_lines(self.folder / SAMPLES, Sample, samples, finished=False)[1],
+            _read_lines(self.folder / READINGS, Reading, readings, finished=False)[1],
+        )
+        manifest = replace(self.manifest, sample_lines=samples, reading_lines=readings)
+        checksums = manifest.checksums and Checksums(*crcs)
+        self.commit(replace(manifest, turns=(*manifest.turns[:first], *turns), checksums=checksums))
         self._truncate(self.manifest)
 
     def _truncate(self, manifest: Manifest) -> None:
@@ -189,10 +214,13 @@ class RunWriter:
             sample_lines=manifest.sample_lines + len(samples),
             reading_lines=manifest.reading_lines + len(readings),
         )
-        encoder = msgspec.json.Encoder()
+        new_samples, new_readings = map(msgspec.json.Encoder().encode_lines, (samples, readings))
+        if (old := manifest.checksums) is not None:
+            crcs = lines_crc(new_samples.splitlines(), old.samples), lines_crc(new_readings.splitlines(), old.readings)
+            manifest = replace(manifest, checksums=Checksums(*crcs, names_crc(manifest)))
         with writing_to(self.folder):
-            _write(self.folder / SAMPLES, "ab", encoder.encode_lines(samples))
-            _write(self.folder / READINGS, "ab", encoder.encode_lines(readings))
+            _write(self.folder / SAMPLES, "ab", new_samples)
+            _write(self.folder / READINGS, "ab", new_readings)
             _replace(self.folder / MANIFEST, manifest)
         self.manifest = manifest
 

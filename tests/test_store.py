@@ -27,17 +27,22 @@ def test_what_is_written_is_read(folder, run):
     assert stored.manifest.sample_lines == len((folder / store.SAMPLES).read_text().splitlines()) == 40
 
 
-def test_an_interrupted_write_is_ignored_by_a_reader_and_dropped_by_the_next_writer(folder, run):
-    whole = (folder / store.SAMPLES).read_bytes()
-    (folder / store.SAMPLES).write_bytes(whole + whole[:1000])
-    assert store.read_run(folder).samples == run.samples
-    writer = store.RunWriter(folder, store.read_manifest(folder))
-    writer.commit(writer.manifest, run.samples[:1])
-    assert store.read_run(folder).samples == [*run.samples, run.samples[0]]
+@pytest.fixture
+def unfinished(tmp_path):
+    return write_run(tmp_path / "unfinished", make_run(turn(row("model"), row("baseline"), rounds_done=2)))
 
 
-def test_a_commit_that_fails_at_its_last_step_changes_nothing(folder, run):
-    writer = store.RunWriter(folder, store.read_manifest(folder))
+def test_an_interrupted_write_is_ignored_by_a_reader_and_dropped_by_the_next_writer(unfinished):
+    before, whole = store.read_run(unfinished), (unfinished / store.SAMPLES).read_bytes()
+    (unfinished / store.SAMPLES).write_bytes(whole + whole[:1000])
+    assert store.read_run(unfinished) == before
+    writer, new = store.RunWriter(unfinished, before.manifest), replace(before.samples[0], example=19)
+    writer.commit(writer.manifest, [new])
+    assert store.read_run(unfinished).samples == [*before.samples, new]
+
+
+def test_a_commit_that_fails_at_its_last_step_changes_nothing(unfinished, run):
+    folder, writer = unfinished, store.RunWriter(unfinished, store.read_manifest(unfinished))
     before = store.read_run(folder)
     (folder / ".draft").mkdir()
     with pytest.raises(RunError, match="Every whole round is kept"):

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from statistics import fmean
 
-from icot_perf.analysis.schedule import FEWEST_ROUNDS
 from icot_perf.analysis.measurements import Measurement
 from icot_perf.analysis.results import Note
+from icot_perf.analysis.schedule import FEWEST_ROUNDS
 from icot_perf.analysis.stop_rules import stop_notes
 
 __all__ = ["baseline_notes", "row_notes", "why_no_ratio"]

@@ -12,6 +12,8 @@ from icot_perf.records.runs import Sample
 __all__ = ["is_capped", "stop_notes"]
 
 _WORDY_TOKENS = 4  # "The answer is" before a one-token gold is no chain
+_FORMED_SHARE = 0.05
+_FAILS = "the model fails on these examples"
 
 
 def is_capped(sample: Sample) -> bool:
@@ -24,11 +26,26 @@ def stop_notes(row: Measurement) -> list[Note]:
     for symptom, explain in ((_ran_on, _late_stop), (_gave_no_answer, _early_stop), (_too_long, _long_baseline)):
         affected = [sample for sample in samples if symptom(row, sample)]
         if 2 * len(affected) > len(samples):
-            return [Note("stop-rule", explain(row, affected))]
+            return [Note("stop-rule", (_misfit if _keeps_its_format(row, symptom) else explain)(row, affected))]
     if capped := sum(map(is_capped, samples)):
         limit = f"{_setting(row, 'max_new_tokens')}, which is {row.record.max_new_tokens}, or at the context's end"
         return [Note("capped", f"{capped} of {len(samples)} outputs were cut off at {limit}.")]
     return []
+
+
+def _keeps_its_format(row: Measurement, symptom: Callable[[Measurement, Sample], bool]) -> bool:
+    """Outputs that end as the format says show the settings to be right. Without a marker, nearly any output does."""
+    if symptom is _too_long or row.record.timing_only or not row.record.marker:
+        return False
+    formed = sum(not _ran_on(row, sample) and not _gave_no_answer(row, sample) for sample in row.samples.values())
+    return formed >= _FORMED_SHARE * len(row.samples)
+
+
+def _misfit(row: Measurement, affected: Sequence[Sample]) -> str:
+    if not _most(affected, is_capped):
+        return _warning(row, affected, "do not have the form of an answer", f"{_FAILS}, since its other outputs do")
+    cause = f"{_setting(row, 'max_new_tokens')} is too low, or {_FAILS}, since its other outputs end as they should"
+    return _warning(row, affected, "were cut off", cause)
 
 
 def _late_stop(row: Measurement, late: Sequence[Sample]) -> str:
@@ -59,7 +76,8 @@ def _early_stop(row: Measurement, early: Sequence[Sample]) -> str:
         f"try {record.eos_count + 1}"
     )
     if _most(early, lambda sample: not sample.text.strip()):
-        cause = one_more
+        # No format has more than two EOS, so past one a higher count would only let an empty output go on.
+        cause = one_more if record.eos_count == 1 else f"{_FAILS}, or {_wrong_prompt(row)}"
     elif _most(early, lambda sample: record.marker not in sample.text):
         # With one EOS, what was generated may be a chain whose answer was still to come.
         other = one_more if record.eos_count == 1 else _wrong_prompt(row)

@@ -8,7 +8,7 @@ import msgspec
 from typer import Option
 
 from icot_perf.check import CheckResult, check
-from icot_perf.commands import BASE, DEVICE, DTYPE, JSON, notify
+from icot_perf.commands import BASE, DEVICE, DTYPE, JSON, emit, notify
 from icot_perf.errors import InputError, RunError
 from icot_perf.records.engines import Candidate, Trial
 from icot_perf.text import printable
@@ -30,7 +30,7 @@ def command(
         raise InputError(f"{output} {'exists' if output.exists() else 'is in no folder'}. Give --output a new file.")
     result = check(model, base=base, dtype=dtype, device=device, time_limit=time_limit)
     encoded = msgspec.json.format(msgspec.json.encode(result)) + b"\n"
-    print(encoded.decode() if json else "\n".join(map(printable, _lines(result))))
+    emit(encoded if json else "\n".join(map(printable, _lines(result))))
     if output is not None:
         try:
             output.write_bytes(encoded)

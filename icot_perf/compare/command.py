@@ -1,6 +1,5 @@
 """`compare` on the command line."""
 
-import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -8,7 +7,7 @@ import typer
 from typer import Argument, Option
 
 from icot_perf.analysis.diagnosis.results import Comparison
-from icot_perf.commands import notify
+from icot_perf.commands import emit, notify
 from icot_perf.compare import compare
 from icot_perf.compare.inputs import DEFAULT_MARGIN, check_margin, read_side
 from icot_perf.errors import InputError
@@ -31,7 +30,7 @@ def command(
 ) -> None:
     """Say whether latency or accuracy regressed, and why.
 
-    Exits 0 if no regression is shown, 1 for a regression, 2 for bad input, and 3 if the runs are not comparable.
+    Exits 0 if no regression is shown, 1 for a regression, 2 for an error, and 3 if the runs are not comparable.
     """
     on_bad_input = _ABORT
     try:
@@ -41,16 +40,17 @@ def command(
             read_side(old)
             on_bad_input = _SKIP
         comparison = compare(old, new, margin=margin)
+        on_bad_input = _ABORT
+
+        from icot_perf.rendering.comparison import to_json, to_markdown, to_terminal
+
+        text = {"terminal": to_terminal, "markdown": to_markdown, "json": to_json}[chosen](comparison)
+        emit(text.encode())
     except InputError as error:
         if not bisect:
             raise
         notify(f"error: {error}")
         raise typer.Exit(on_bad_input) from error
-
-    from icot_perf.rendering.comparison import to_json, to_markdown, to_terminal
-
-    text = {"terminal": to_terminal, "markdown": to_markdown, "json": to_json}[chosen](comparison)
-    sys.stdout.buffer.write(text.encode())  # whatever the locale
     raise typer.Exit(_bisect_code(comparison) if bisect else _EXIT.get(comparison.verdict, 0))
 
 
@@ -68,4 +68,4 @@ def _bisect_code(comparison: Comparison) -> int:
     verdicts = {row.verdict for row in comparison.rows}
     if "regressed" in verdicts:
         return _BAD
-    return _SKIP if "inconclusive" in verdicts or verdicts <= {"not comparable"} else _GOOD
+    return _SKIP if "inconclusive" in verdicts or comparison.verdict == "not comparable" else _GOOD

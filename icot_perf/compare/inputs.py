@@ -26,4 +26,20 @@ def read_side(path: Path) -> list[Run]:
     for run in runs:
         if any(sample.latency_ns <= 0 or not (sample.prompt_ids and sample.token_ids) for sample in run.samples):
             raise InputError(f"{run.folder} has a sample with no latency or no tokens. Restore it, or measure again.")
+    _require_repeats(runs)
     return runs
+
+
+def _require_repeats(runs: list[Run]) -> None:
+    """A side's runs are pooled, so a row must be the same weights and the same code in all of them."""
+    seen: dict[tuple[str, ...], tuple[str, str]] = {}
+    rows = [(run, turn, row) for run in runs for turn in run.manifest.turns for row in turn.rows]
+    for run, turn, row in rows:
+        hashes = {"the weights": row.weights_sha256, "the method's file": row.method_sha256 or ""}
+        for part, sha256 in (hashes | {f"the module {k}": v for k, v in (row.module_sha256s or {}).items()}).items():
+            first, its_sha256 = seen.setdefault((turn.group, turn.task, row.label, part), (run.folder, sha256))
+            if its_sha256 != sha256:
+                raise InputError(
+                    f"{first} and {run.folder} are no repeats of each other: they differ in {part} of {row.label!r}. "
+                    "Keep only runs of one checkpoint in the folder, or compare them one by one."
+                )

@@ -48,7 +48,7 @@ class CompiledEngine(PackedEngine):
 class CompiledDecoder:
     def __init__(self, weights: Weights, workload: Workload) -> None:
         self._weights = weights
-        self._banned_id = workload.banned_id
+        self._special_ids = workload.banned_id, workload.other_eos_ids
         device = weights.token_table.device
         # One more than any span, or the compiler would treat a full cache as a case of its own.
         capacity = self.span(self.padded(max(workload.prompt_lengths)) + workload.positions) + 1
@@ -133,7 +133,7 @@ class CompiledDecoder:
 
     def _run_pick(self, limits: Tensor) -> Callable[[], object]:
         outputs = self._posted, self.picked_logits, self._picked
-        return _pick(self._x, self._weights.head, self._banned_id, self._state, limits, *outputs)
+        return _pick(self._x, self._weights.head, *self._special_ids, self._state, limits, *outputs)
 
     def _post(self, outbox: Tensor) -> None:
         self._x.copy_(self.embed(self._picked))

@@ -65,6 +65,7 @@ def pick(
     x: Tensor,
     head: Linear,
     banned_id: int | None,
+    other_eos_ids: tuple[int, ...],
     state: Tensor,
     limits: Tensor,
     outbox: Tensor,
@@ -81,6 +82,8 @@ def pick(
     token, is_nan = torch.where(scores == top, ids, len(scores) - 1).min(), top.isnan()
     position, generated, eos_seen, done = state.unbind()
     is_eos = token == limits[protocol.EOS_ID]
+    for other in other_eos_ids:
+        is_eos = is_eos | (token == other)
     eos_seen = eos_seen + is_eos
     at_cap = generated + 1 >= limits[protocol.MAX_NEW_TOKENS]
     last = is_nan | at_cap | (is_eos & (eos_seen == limits[protocol.EOS_COUNT]))

@@ -104,17 +104,18 @@ class HfRunner(Runner):
 
     @torch.inference_mode()
     def generate(self, request: Request) -> list[int]:
+        ends = (request.eos_id, *self._workload.other_eos_ids)
         before = sum(decoder.passes for decoder in self._decoders)
         with self.observer("opening"):
             self._think(request)
             token = self._pick(0)
-        tokens, eos_seen = [token], int(token == request.eos_id)
+        tokens, eos_seen = [token], int(token in ends)
         while len(tokens) < request.max_new_tokens and not 0 < request.eos_count == eos_seen:
             with self.observer("step"):
                 self._decoder.feed(torch.tensor([token], device=self._device))
                 token = self._pick(len(tokens))
             tokens.append(token)
-            eos_seen += token == request.eos_id
+            eos_seen += token in ends
         self.passes = sum(decoder.passes for decoder in self._decoders) - before
         return tokens
 

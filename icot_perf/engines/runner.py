@@ -37,6 +37,7 @@ class Workload(NamedTuple):
     max_new_tokens: int
     positions: int  # the most that any request takes in all
     may_pad: bool = True  # False if `think` acts on the number of the prompt's ids, which padding would change
+    other_eos_ids: tuple[int, ...] = ()  # they count as a request's `eos_id` does
 
 
 class Runner(ABC):

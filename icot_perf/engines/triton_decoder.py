@@ -36,6 +36,8 @@ class TritonDecoder:
         self._tiles = tiles
         self._pdl = pdl
         self._device = weights.token_table.device
+        others = workload.other_eos_ids
+        self._other_eos_ids = torch.tensor(others, dtype=torch.int32, device=self._device) if others else None
         self._cache = weights.new_cache(round_up(workload.positions, 16))
         self.state = torch.zeros(STATE_SIZE, dtype=torch.int32, device=self._device)
         self._position = self.state[POSITION : POSITION + 1]
@@ -109,7 +111,18 @@ class TritonDecoder:
     def pick(self, limits: Tensor, outbox: Tensor) -> None:
         tables = self._weights.token_table, self._weights.position_table
         self._launch(self._head())
-        self._launch(advance(self._best, self.state, limits, outbox, *tables, self._residual, pdl=self._pdl))
+        self._launch(
+            advance(
+                self._best,
+                self.state,
+                limits,
+                outbox,
+                *tables,
+                self._residual,
+                pdl=self._pdl,
+                other_eos_ids=self._other_eos_ids,
+            )
+        )
 
     def step(self, span: int, limits: Tensor, outbox: Tensor) -> None:
         self._run_blocks(span)

@@ -14,7 +14,7 @@ _PREFIX = "process-"
 
 
 def measure_in_processes(
-    measure: Callable[[Study, Path], None], study: Study, folder: Path, processes: int
+    measure: Callable[[Study, Path, list[Path]], None], study: Study, folder: Path, processes: int
 ) -> list[Path]:
     """The run folders, all finished. Those that already were are kept, and an unfinished one goes on."""
     _check_folder(folder, study)
@@ -28,7 +28,7 @@ def measure_in_processes(
         for run in waiting:
             notify(f"Process {runs.index(run) + 1} of {processes}")
             with Worker() as worker:
-                worker.call(measure, study, run)
+                worker.call(measure, study, run, sorted(folder.glob(f"{_PREFIX}*")))
     except WorkerError as error:
         way_on = f"Every whole round is kept: the same command with --out {folder} goes on."
         raise RunError(f"Measuring {run} failed: {error}. {way_on}") from error

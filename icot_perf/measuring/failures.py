@@ -5,7 +5,7 @@ import errno
 import torch
 
 from icot_perf.engines import ENGINES
-from icot_perf.errors import InputError, ParityError, RunError
+from icot_perf.errors import ChangedError, InputError, ParityError, RunError
 from icot_perf.machine.device import is_lost
 from icot_perf.measuring.reference import Reference
 from icot_perf.planning.turns import PlannedRow
@@ -26,7 +26,7 @@ class EngineFailure(Exception):
 
 def is_engines_fault(error: Exception, row: PlannedRow, device: torch.device) -> bool:
     """It is not if transformers fails on the row too, as with a NaN among the weights: no other engine would help."""
-    if ENGINES[row.engine].is_reference or is_disk_full(error):
+    if ENGINES[row.engine].is_reference or is_disk_full(error) or isinstance(error, InputError | ChangedError):
         return False
     if isinstance(error, ParityError) or is_lost(device):
         return True

@@ -11,6 +11,7 @@ from icot_perf.machine.nvml import CardReader
 from icot_perf.measuring import probes
 from icot_perf.measuring.clock import time_calls
 from icot_perf.measuring.parity import Output, check_parity, record_output
+from icot_perf.models.checkpoint import Checkpoint
 from icot_perf.planning.engines import engine_for
 from icot_perf.planning.turns import PlannedRow
 from icot_perf.records.runs import Parity, Phases
@@ -19,7 +20,8 @@ WARM_UP_TOKENS, WARM_UP_SECONDS = 16, 0.25
 GATE_EXAMPLES, GATE_TOKENS = 3, 24
 CLOSING_EXAMPLES = 8
 
-SharedWeights = dict[tuple[str, str], tuple[list[Any], dict[str, torch.Tensor]]]  # by the weights' hash and the engine
+Weights = tuple[list[Any], dict[str, torch.Tensor]]  # the networks, and the method's own
+SharedWeights = dict[tuple[str, str], Weights]  # by the weights' hash and the engine
 Item = TypeVar("Item")
 
 
@@ -32,10 +34,7 @@ class LoadedRow:
         self._name = f"{planned.prepared.name} on {planned.choice.taken}"
         checkpoint = planned.prepared.checkpoint
         if (key := (checkpoint.sha256, planned.engine)) not in shared:
-            extras = {
-                name: extra.read().to(device, self._dtype, copy=True) for name, extra in checkpoint.extras.items()
-            }
-            shared[key] = [self.engine.load(network, self._dtype) for network in checkpoint.networks], extras
+            shared[key] = self._load(checkpoint)
         self._weights = shared[key]
         self.runner = self._runner(self.prepared.workload())
         self.setup_s = time.monotonic() - started
@@ -89,6 +88,14 @@ class LoadedRow:
         lengths: Mapping[int, int] = {output.example: len(output.tokens) for output in timed}
         requests = [self.prepared.requests[example]._replace(max_new_tokens=lengths[example]) for example in lengths]
         return probes.probe_energy(self.runner, probes.probe_order(requests), card)
+
+    def _load(self, checkpoint: Checkpoint) -> Weights:
+        with checkpoint.provenance.unchanged():
+            checkpoint.require_finite(self._dtype)
+            extras = {
+                name: one.read().to(self._device, self._dtype, copy=True) for name, one in checkpoint.extras.items()
+            }
+            return [self.engine.load(network, self._dtype) for network in checkpoint.networks], extras
 
     def _runner(self, workload: Workload) -> Runner:
         return self.engine.runner(*self._weights, workload)

@@ -64,8 +64,9 @@ def check_parity(
 ) -> Parity:
     """Raise `ParityError` unless rounding explains every difference."""
     rounds = dtype != torch.float32 or (device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32")
-    reference = reference or Reference(row, dtype, device)
-    found = [_compare(row, output, reference, rounds, name) for output in outputs]
+    with row.checkpoint.provenance.unchanged():
+        reference = reference or Reference(row, dtype, device)
+        found = [_compare(row, output, reference, rounds, name) for output in outputs]
     allowed = _FLOAT32_SHARE * max(one.largest_logit for one in found) + 2 * max(one.own_error for one in found)
     for output, (_, _, error, best, margin) in zip(outputs, found, strict=True):
         if not (explained := (margin <= 2 * allowed) & (error <= allowed)).all():

@@ -1,5 +1,6 @@
-"""Progress on standard error. It draws only between calls, and from no thread, so it never runs inside the clock."""
+"""Progress on standard error. It draws only between calls, so never inside the clock."""
 
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,6 +12,7 @@ from icot_perf.commands import notify
 from icot_perf.text import printable
 
 _REDRAW_SECONDS = 0.2
+STALL_SECONDS = 30.0
 
 
 class Progress:
@@ -18,13 +20,30 @@ class Progress:
         self._bar = bar
         self._task = bar.add_task("", total=total_calls)
         self._drawn = 0.0
+        self._stage, self._row, self._moved = "", "", time.monotonic()
 
     def stage(self, text: str, calls_done: int) -> None:
+        self._stage, self._row, self._moved = text, "", time.monotonic()
         self._bar.update(self._task, description=printable(text), completed=calls_done, refresh=True)
         if self._bar.disable:  # a log file
             notify(text)
 
+    def working_on(self, row: str) -> None:
+        self._row, self._moved = f" for {row}", time.monotonic()
+
+    def watch(self, ended: threading.Event) -> None:
+        """For a thread. It wakes twice a minute. Its patience doubles with each warning, and compiling gets more."""
+        patience = STALL_SECONDS
+        while not ended.wait(STALL_SECONDS):
+            if (silence := time.monotonic() - self._moved) > max(patience, 0 if self._row else 6 * STALL_SECONDS):
+                patience = 2 * silence
+                notify(
+                    f"warning: nothing has finished{self._row} in {silence:.0f} s ({self._stage}). It is slow, or has "
+                    "stalled. If you end the run, every whole round is kept."
+                )
+
     def count_call(self) -> None:
+        self._moved = time.monotonic()
         self._bar.advance(self._task)
         if time.monotonic() > self._drawn + _REDRAW_SECONDS:
             self._bar.refresh()
@@ -42,4 +61,9 @@ def show_progress(total_calls: int) -> Iterator[Progress]:
     )
     options = {"auto_refresh": False, "transient": True, "redirect_stdout": False, "disable": not console.is_terminal}
     with rich.progress.Progress(*columns, console=console, **options) as bar:  # type: ignore[arg-type]
-        yield Progress(bar, total_calls)
+        progress, ended = Progress(bar, total_calls), threading.Event()
+        threading.Thread(target=progress.watch, args=(ended,), daemon=True).start()
+        try:
+            yield progress
+        finally:
+            ended.set()

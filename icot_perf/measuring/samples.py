@@ -43,10 +43,14 @@ def make_sample(row: PreparedRow, place: Place, example: int, call: Call) -> Sam
     )
 
 
+def _is_eos(method: Method, token: int) -> bool:
+    return token == method.eos_id or token in method.other_eos_ids
+
+
 def _stop_reason(row: PreparedRow, example: int, tokens: Sequence[int]) -> StopReason:
     """Worked out again on the host for every call, since a device that stops at the wrong token moves Speed."""
     request = row.requests[example]
-    ends = [index + 1 for index, token in enumerate(tokens) if token == request.eos_id]
+    ends = [index + 1 for index, token in enumerate(tokens) if _is_eos(row.method, token)]
     by_eos = 0 < request.eos_count <= len(ends)
     due = min(ends[request.eos_count - 1], request.max_new_tokens) if by_eos else request.max_new_tokens
     if len(tokens) != due:
@@ -61,7 +65,7 @@ def _stop_reason(row: PreparedRow, example: int, tokens: Sequence[int]) -> StopR
 def _ends_before_its_end(method: Method, tokens: Sequence[int]) -> bool:
     """Whether an EOS closed an answer, and more tokens followed."""
     for index, token in enumerate(tokens[:-1]):
-        if token == method.eos_id:
+        if _is_eos(method, token):
             before = method.tokenizer.decode(tokens[:index], method.marker)
             if (before.partition(method.marker)[2] if method.marker else before).strip():
                 return True

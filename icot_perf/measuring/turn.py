@@ -1,6 +1,6 @@
 """The stages of measuring one turn, each of which keeps the run folder up to date."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 from msgspec.structs import replace
@@ -9,7 +9,7 @@ from icot_perf import store
 from icot_perf.analysis.schedule import round_examples, round_order
 from icot_perf.analysis.validity import round_faults
 from icot_perf.commands import notify
-from icot_perf.errors import ParityError, RunError
+from icot_perf.errors import ChangedError, ParityError, RunError
 from icot_perf.machine.device import Device, is_lost
 from icot_perf.measuring.clock import time_calls
 from icot_perf.measuring.failures import EngineFailure, explain, is_disk_full, is_engines_fault
@@ -45,14 +45,14 @@ class LoadedTurn:
 
     def gate(self) -> None:
         self._stage("checking against transformers")
-        for position, row in list(self._live.items()):
+        for position, row in self._each_live():
             with self._setting_up(position):
                 self._update(position, replace(self._turn.rows[position], parity_before=row.opening_parity()))
         self._commit()
 
     def rounds(self) -> None:
         """From the last whole round on."""
-        for position, row in list(self._live.items()):
+        for position, row in self._each_live():
             with self._giving_up(position):
                 row.warm_up()
         for number, examples in enumerate(round_examples(self._turn.examples, self._settings.rounds)):
@@ -62,7 +62,7 @@ class LoadedTurn:
     def probes(self) -> None:
         """With the closing parity check."""
         self._stage("checking outputs and probing")
-        for position, row in list(self._live.items()):
+        for position, row in self._each_live():
             record = self._turn.rows[position]
             with self._giving_up(position):
                 timed = self._outputs[record.label, record.engine]
@@ -75,6 +75,12 @@ class LoadedTurn:
     def finish(self) -> None:
         self._turn = replace(self._turn, finished=True)
         self._commit()
+
+    def _each_live(self, positions: Iterable[int] | None = None) -> Iterator[tuple[int, LoadedRow]]:
+        for position in list(self._live if positions is None else positions):
+            record = self._turn.rows[position]
+            self._progress.working_on(f"{record.label!r} on {record.engine}")
+            yield position, self._live[position]
 
     def _round(self, number: int, examples: range) -> None:
         readings: list[Reading] = []
@@ -94,8 +100,8 @@ class LoadedTurn:
         turn, positions = self._turn, list(self._live)
         samples: list[Sample] = []
         readings = []
-        for position in (positions[place] for place in round_order(len(positions), number)):
-            row, record = self._live[position], turn.rows[position]
+        for position, row in self._each_live(positions[place] for place in round_order(len(positions), number)):
+            record = turn.rows[position]
             place = Place(turn.group, turn.task, record.label, record.engine, self._index, number)
             before = self._device.snapshot()
             with self._giving_up(position):
@@ -128,7 +134,7 @@ class LoadedTurn:
     def _giving_up(self, position: int) -> Iterator[None]:
         try:
             yield
-        except (ParityError, EngineFailure):
+        except (ParityError, ChangedError, EngineFailure):
             raise
         except Exception as error:  # whatever it is, the other rows are worth having
             self._live.pop(position, None)

@@ -1,6 +1,5 @@
 """The methods by name. A method of your own subclasses `Method`; see docs/methods.md."""
 
-import hashlib
 import importlib
 import runpy
 from pathlib import Path
@@ -49,11 +48,3 @@ def find_method(name: str) -> type[Method]:
     if not (isinstance(found, type) and issubclass(found, Method)):
         raise InputError(f"{home} has no subclass of icot_perf.methods.Method named {attribute}. Check the name.")
     return found
-
-
-def method_sha256(name: str) -> str | None:
-    """Of the file that a user's own method is named in."""
-    if not (home := name.rpartition(":")[0]):
-        return None
-    file = home if home.endswith(".py") else getattr(importlib.import_module(home), "__file__", None)
-    return hashlib.sha256(Path(file).read_bytes()).hexdigest() if file else None

@@ -13,15 +13,18 @@ class Chat(Method):
     eos_count = 1
     max_new_tokens = 512
     rule = "numeric"
+    thinking = True  # False switches it off in a template that has the switch
 
     def __init__(self, row: Row, checkpoint: Checkpoint) -> None:
         super().__init__(row, checkpoint)
         # A turn ends with the first special token after the reply, which need not be the tokenizer's EOS.
         ending = self.tokenizer.encode(self.tokenizer.chat("question", "reply").rpartition("reply")[2], start=False)
         self.eos_id = next(filter(self.tokenizer.is_special, ending), self.eos_id)
+        self.other_eos_ids = tuple(sorted(set(self.tokenizer.end_ids) - {self.eos_id}))
 
     def prompt_ids(self, example: Example) -> list[int]:
-        return self.tokenizer.encode(self.tokenizer.chat(self.prompt_text(example.question)), start=False)
+        text = self.tokenizer.chat(self.prompt_text(example.question), thinking=self.thinking)
+        return self.tokenizer.encode(text, start=False)
 
     def gold_output(self, example: Example) -> str:
         return chain_of(example) + self.final_answer(example) + self.tokenizer.eos
@@ -29,6 +32,7 @@ class Chat(Method):
 
 class ChatNoCot(Chat):
     prompt = "{question}\nAnswer with the final number only."
+    thinking = False
 
     def gold_output(self, example: Example) -> str:
         return self.final_answer(example).lstrip() + self.tokenizer.eos

@@ -37,3 +37,6 @@ class HubMath(HubMultiplication):
 
     baseline = "icot-hub-math"
     prompt = "{question} {eos}"
+
+    def prompt_text(self, question: str) -> str:
+        return super().prompt_text(" ".join(question.split()))

@@ -73,6 +73,7 @@ class Method:
     max_new_tokens = 800
     rule: Rule = "exact"
     banned_id: int | None = None  # never picked
+    other_eos_ids: tuple[int, ...] = ()  # they count as an EOS too
 
     def __init__(self, row: Row, checkpoint: Checkpoint) -> None:
         self.row = row

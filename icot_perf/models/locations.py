@@ -1,22 +1,23 @@
-"""From a name that the user gave to the files, config and tokenizer behind it. Remote code never runs."""
+"""From a name that the user gave to the files and the config behind it. Remote code never runs."""
 
 import os
-import re
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub.errors import GatedRepoError, LocalEntryNotFoundError, RepositoryNotFoundError
-from transformers import CONFIG_MAPPING, AutoTokenizer, PreTrainedConfig
+from huggingface_hub.errors import (
+    GatedRepoError,
+    LocalEntryNotFoundError,
+    RepositoryNotFoundError,
+    RevisionNotFoundError,
+)
+from transformers import CONFIG_MAPPING, PreTrainedConfig
 
 from icot_perf.errors import InputError
 from icot_perf.models import hub
 from icot_perf.models.tensors import read_json
-from icot_perf.models.tokenizer import Tokenizer
 
-_HUB_ID = re.compile(r"\w[\w.-]{0,95}(/\w[\w.-]{0,95})?")
 # How the model's author last ran it. Kept, they would slow the `hf` engine or ask for packages that no engine uses.
 _RUN_OPTIONS = ("attn_implementation", "_attn_implementation", "output_attentions", "output_hidden_states")
-_TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "tokenizer.model")
 
 
 def locate(name: str, *, weights: bool, remedy: str = "Check the path or the id.") -> Path:
@@ -24,22 +25,22 @@ def locate(name: str, *, weights: bool, remedy: str = "Check the path or the id.
     path = Path(name).expanduser()
     if name and os.path.exists(path):  # noqa: PTH110 (Path.exists raises on a name that is too long)
         return path
-    if not _HUB_ID.fullmatch(name) or ("/" in name and path.parent.is_dir()):
+    if (on_hub := hub.parse(name)) is None or ("/" in on_hub.id and Path(on_hub.id).parent.is_dir()):
         raise InputError(f"{name or 'An empty model name'} does not exist. {remedy}")
-    return from_hub(name, weights=weights, remedy=remedy)
+    return _from_hub(name, on_hub, weights=weights, remedy=remedy)
 
 
 def locate_base(name: str, *, weights: bool, remedy: str) -> Path:
     """As `locate`, for a name that a checkpoint stores. The ICoT authors' checkpoint of gpt2 is itself named gpt2."""
     config = Path(name, "config.json")
-    if _HUB_ID.fullmatch(name) and config.is_file() and "base_model" in read_json(config):
-        return from_hub(name, weights=weights, remedy=remedy)
+    if (on_hub := hub.parse(name)) and config.is_file() and "base_model" in read_json(config):
+        return _from_hub(name, on_hub, weights=weights, remedy=remedy)
     return locate(name, weights=weights, remedy=remedy)
 
 
-def from_hub(name: str, *, weights: bool, remedy: str) -> Path:
+def _from_hub(name: str, on_hub: hub.HubName, *, weights: bool, remedy: str) -> Path:
     try:
-        return hub.download(name, weights=weights)
+        return hub.download(on_hub, weights=weights)
     except InputError:
         raise
     except GatedRepoError as error:
@@ -48,6 +49,8 @@ def from_hub(name: str, *, weights: bool, remedy: str) -> Path:
         why = "it is not in the cache, and the hub is out of reach or refused it"
         if isinstance(error, RepositoryNotFoundError):
             why = "the hub has no such model, or it is private"
+        elif isinstance(error, RevisionNotFoundError):
+            why = f"{on_hub.id} has no revision {on_hub.revision}"
         elif not isinstance(error, LocalEntryNotFoundError):
             why = f"the download failed ({type(error).__name__}: {' '.join(str(error).split())[:200]})"
         raise InputError(f"{name} is not a local path, and {why}. {remedy}") from error
@@ -77,17 +80,6 @@ def read_config(folder: Path) -> PreTrainedConfig:
     return build_config(read_json(path), path)
 
 
-def has_tokenizer(folder: Path) -> bool:
-    return any((folder / name).is_file() for name in _TOKENIZER_FILES)
-
-
-def read_tokenizer(folder: Path) -> Tokenizer:
-    if not has_tokenizer(folder):  # transformers would build an empty one
-        raise InputError(f"{folder} has no tokenizer. Give --base the model that the checkpoint was trained from.")
-    try:
-        backend = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-    except Exception as error:  # tokenizers raises bare Exceptions
-        raise InputError(f"The tokenizer in {folder} cannot be loaded: {' '.join(str(error).split())[:300]}") from error
-    if backend.eos_token_id is None:
-        raise InputError(f"The tokenizer in {folder} has no EOS token. Set eos_token in its tokenizer_config.json.")
-    return Tokenizer(backend)
+def read_fields(path: Path) -> dict[str, Any]:
+    """A JSON file's, or none if it is missing or empty."""
+    return dict(read_json(path)) if path.is_file() and path.read_bytes().strip() else {}

@@ -17,7 +17,7 @@ from icot_perf.models.tensors import Stored, Tensors, account, main_dtype, refus
 
 MAX_CONTEXT = 32_768
 HEAD = "lm_head.weight"
-_BUFFERS = re.compile(r".*\.(attn\.bias|attn\.masked_bias|rotary_emb\.inv_freq)")  # old files hold them; not weights
+BUFFERS = re.compile(r".*\.(attn\.bias|(attn|attention)\.masked_bias|rotary_emb\.inv_freq)")  # in old files
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,7 +71,7 @@ def complete_names(config: PreTrainedConfig, tensors: Tensors, where: str) -> Te
         return dict(tensors)
     module = _skeleton(config, where)
     prefix = module.base_model_prefix + "."
-    tensors = {name: stored for name, stored in tensors.items() if not _BUFFERS.fullmatch(name)}
+    tensors = {name: stored for name, stored in tensors.items() if not BUFFERS.fullmatch(name)}
     if not any(name.startswith(prefix) for name in tensors):
         tensors = {name if name == HEAD else prefix + name: stored for name, stored in tensors.items()}
     pair = [ARCHITECTURES[config.model_type].token_table, HEAD]

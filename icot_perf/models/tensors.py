@@ -3,9 +3,10 @@
 import hashlib
 import math
 import pickle
+import re
 import zipfile
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -28,6 +29,7 @@ WEIGHT_FILES = (
     "adapter_model.safetensors",
     "adapter_model.bin",
 )
+NUMBERED = re.compile(r"checkpoint_\d+")  # as Coconut's training saves each epoch
 _REMAP_BYTES = 2**24
 
 
@@ -60,11 +62,21 @@ def weight_files(path: Path) -> list[Path]:
             if not name.endswith(".json"):
                 return [path / name]
             return [path / shard for shard in sorted(set(read_json(path / name, _Index).weight_map.values()))]
+    if numbered := only_numbered((child.name for child in path.iterdir() if child.is_file()), path):
+        return [path / numbered]
     inside = ", ".join(sorted(child.name for child in path.iterdir())[:6]) or "nothing"
     raise InputError(
         f"{path} is not a checkpoint: it holds {inside}, and none of {', '.join(WEIGHT_FILES[::2])}. "
         "Give the folder with the weights, or the weight file itself."
     )
+
+
+def only_numbered(files: Iterable[str], where: object) -> str | None:
+    """The last epoch need not be the one that a paper reports, so among several none is chosen."""
+    numbered = sorted(filter(NUMBERED.fullmatch, files), key=lambda name: (len(name), name))
+    if len(numbered) > 1:
+        raise InputError(f"{where} holds {', '.join(numbered)}. Say which, as in {where}/{numbered[-1]}.")
+    return numbered[0] if numbered else None
 
 
 def open_tensors(files: list[Path]) -> Tensors:

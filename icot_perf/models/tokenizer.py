@@ -4,6 +4,7 @@ import itertools
 import re
 import zlib
 from collections.abc import Sequence
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +12,16 @@ from jinja2 import TemplateError
 
 from icot_perf.errors import InputError
 
+CHAT_DATE = datetime(2024, 7, 26)  # in place of today's, so that prompts repeat; Llama 3's templates fall back on it
+_TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
+
 
 class Tokenizer:
     """A transformers tokenizer."""
 
     synthetic = False
     unknown_id: int | None = None
+    end_ids: tuple[int, ...] = ()  # those of the model's generation config
 
     def __init__(self, backend: Any) -> None:
         self._backend = backend
@@ -52,14 +57,17 @@ class Tokenizer:
     def save(self, folder: Path) -> None:
         self._backend.save_pretrained(folder)
 
-    def chat(self, *turns: str) -> str:
+    def chat(self, *turns: str, thinking: bool = True) -> str:
         """The chat template around alternating user and assistant turns, open for the assistant if it is next."""
         if not self._backend.chat_template:
             raise InputError("The tokenizer has no chat template. Use an instruction-tuned model, or another --method.")
         messages = [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(turns)]
         is_open = len(turns) % 2 == 1
+        options: dict[str, bool] = {"add_generation_prompt": is_open, "tokenize": False}
+        options |= {} if thinking else {"enable_thinking": False}
         try:
-            return str(self._backend.apply_chat_template(messages, tokenize=False, add_generation_prompt=is_open))
+            template = _TODAY.sub(lambda call: repr(CHAT_DATE.strftime(call[2])), self._backend.get_chat_template())
+            return str(self._backend.apply_chat_template(messages, chat_template=template, **options))
         except (TemplateError, ValueError) as error:
             raise InputError(f"The tokenizer's chat template fails: {error}. Write it out as --prompt.") from error
 
@@ -89,7 +97,7 @@ class SyntheticTokenizer(Tokenizer):
     def decode(self, ids: Sequence[int], marker: str = "") -> str:
         return ""
 
-    def chat(self, *turns: str) -> str:
+    def chat(self, *turns: str, thinking: bool = True) -> str:
         raise InputError("Random weights have no chat template. Give --base a model that has one.")
 
     def is_special(self, token: int) -> bool:

@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 from msgspec.structs import replace
 
+from icot_perf import store
 from icot_perf.commands import notify
 from icot_perf.machine.device import Device
 from icot_perf.planning import resuming
@@ -16,7 +17,7 @@ from icot_perf.planning.rows import PreparedGroup
 from icot_perf.planning.turns import PlannedRow, TurnPlan, describe_turn, measure_room, plan_turns
 from icot_perf.records import FORMAT_VERSION
 from icot_perf.records.engines import EngineChoice
-from icot_perf.records.runs import Manifest, Turn
+from icot_perf.records.runs import Checksums, Manifest, Turn
 from icot_perf.records.study import Settings, Study
 
 
@@ -57,10 +58,13 @@ class RunPlan:
     def started(self, choices: Sequence[Sequence[EngineChoice]]) -> Manifest:
         turns = [turn for pair in zip(self._groups.values(), choices, strict=True) for turn in self._turns(*pair)]
         now = datetime.now(UTC).isoformat(timespec="seconds")
-        return Manifest(FORMAT_VERSION, now, self._study, self._device.environment(), tuple(turns))
+        return Manifest(
+            FORMAT_VERSION, now, self._study, self._device.environment(), tuple(turns), checksums=Checksums()
+        )
 
     def resumed(self, folder: Path, stored: Manifest) -> Manifest:
         """In the same turns and on the same engines, whatever memory is free now and whatever was checked since."""
+        store.read_run(folder)  # before anything is added to files that do not belong together
         for group in self._groups.values():
             resuming.check_inputs(folder, stored, group)
         resuming.check_machine(folder, stored.environment, self._device.environment())

@@ -1,5 +1,7 @@
 """Whether the run in a folder may go on as the one now asked for. Rounds under other conditions must not be mixed."""
 
+import itertools
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -7,6 +9,7 @@ import msgspec
 import torch
 from msgspec.structs import replace
 
+from icot_perf import store
 from icot_perf.errors import InputError
 from icot_perf.planning.engines import engine_for
 from icot_perf.planning.rows import PreparedGroup
@@ -14,6 +17,11 @@ from icot_perf.planning.turns import TurnPlan, describe_turn
 from icot_perf.records.conditions import Environment
 from icot_perf.records.runs import Manifest, Turn
 from icot_perf.records.study import Settings, Study
+
+_CORRECTED = (
+    " If you changed nothing, this release has corrected its tokenizer, template or stop rule; "
+    "`report` still opens the rounds so far."
+)
 
 
 def check_open(folder: Path, stored: Manifest | None, study: Study) -> None:
@@ -53,7 +61,19 @@ def check_inputs(folder: Path, stored: Manifest, group: PreparedGroup) -> None:
         for was in turn.rows:
             now = rows[was.label]
             _require_same(folder, f"the weights of {was.label!r}", was.weights_sha256[:12], now.checkpoint.sha256[:12])
-            _require_same(folder, f"the prompts of {was.label!r}", was.prompts_sha256[:12], now.prompts_sha256()[:12])
+            prompts = was.prompts_sha256[:12], now.prompts_sha256()[:12]
+            _require_same(folder, f"the prompts of {was.label!r}", *prompts, _CORRECTED * (stored.checksums is None))
+            _require_same(folder, f"the file of the method {was.method}", was.method_sha256, now.code.file_sha256)
+            for module, sha256 in (was.module_sha256s or {}).items():
+                what, found = f"the module {module}, which {was.method} imports,", now.code.module_sha256s.get(module)
+                _require_same(folder, what, sha256[:12], found and found[:12])
+
+
+def check_repeats(earlier: Sequence[Path], groups: Sequence[PreparedGroup]) -> None:
+    """Runs that will be taken as repeats of this one must be of the same weights, data and code."""
+    for folder, group in itertools.product(earlier, groups):
+        if stored := store.find_manifest(folder):
+            check_inputs(folder, stored, group)
 
 
 def check_machine(folder: Path, stored: Environment, environment: Environment) -> None:
@@ -69,7 +89,6 @@ def resumed_turn(folder: Path, stored: Turn, plan: TurnPlan, settings: Settings,
             raise InputError(f"The run in {folder} cannot go on, because {row.engine} can no longer run: {obstacle}.")
     rows = []
     for was, now in zip(stored.rows, describe_turn(plan, settings, device).rows, strict=True):
-        _require_same(folder, f"the file of the method {was.method}", was.method_sha256, now.method_sha256)
         for field in ("interpreted", "marker", "last_marker", "rule"):
             _require_same(folder, f"the {field} of {was.label!r}", getattr(was, field), getattr(now, field))
         mixed = stored.rounds_done > 0 and was.engine_settings != now.engine_settings
@@ -88,11 +107,11 @@ def _software(environment: Environment) -> dict[str, Any]:
     return environment.versions | environment.numeric_flags | {"icot-perf": None}
 
 
-def _require_same(folder: Path, what: str, old: object, new: object) -> None:
+def _require_same(folder: Path, what: str, old: object, new: object, why: str = "") -> None:
     if old != new:
         change = _first_change(msgspec.to_builtins(old), msgspec.to_builtins(new))
         raise InputError(
-            f"The run in {folder} cannot go on, because {what} changed ({change}). "
+            f"The run in {folder} cannot go on, because {what} changed ({change}).{why} "
             "Restore it, or give another --out to start afresh."
         )
 

@@ -6,7 +6,7 @@ import random
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cache
 from statistics import fmean
 from typing import cast, get_args
@@ -17,6 +17,7 @@ from icot_perf.engines.runner import Request, Workload
 from icot_perf.errors import InputError
 from icot_perf.methods import find_method
 from icot_perf.methods.method import Method
+from icot_perf.methods.own_code import OwnCode, hash_own_code
 from icot_perf.methods.rehearsal import Footprint, footprints
 from icot_perf.models.checkpoint import Checkpoint
 from icot_perf.models.layouts import open_checkpoint
@@ -42,6 +43,7 @@ class PreparedRow:
     timing_only: bool
     requests: tuple[Request, ...]
     cut_short: frozenset[int]  # the timing-only examples whose gold is longer than the row's cap
+    code: OwnCode = field(default_factory=OwnCode)
 
     def workload(self) -> Workload:
         extra = self.footprint.extra_positions
@@ -53,10 +55,13 @@ class PreparedRow:
             max(request.max_new_tokens for request in self.requests),
             max(len(request.prompt_ids) + max(extra, 0) + request.max_new_tokens for request in self.requests),
             self.may_pad,
+            self.method.other_eos_ids,
         )
 
     def prompts_sha256(self) -> str:
-        return hashlib.sha256(msgspec.json.encode(self.requests)).hexdigest()
+        """Of the prompts and of where each output stops."""
+        others = () if self.timing_only else self.method.other_eos_ids
+        return hashlib.sha256(msgspec.json.encode((*self.requests, *others))).hexdigest()
 
     def gold_tokens(self) -> float | None:
         """The mean length of the first gold outputs in the method's format, if the task has what that needs."""
@@ -68,7 +73,8 @@ class PreparedRow:
     def notices(self) -> tuple[str, ...]:
         unknown = self.method.tokenizer.unknown_id
         count = 0 if self.timing_only else sum(unknown in request.prompt_ids for request in self.requests)
-        return (f"{count} of {len(self.requests)} prompts hold text that the tokenizer does not know.",) * bool(count)
+        unspelt = [f"{count} of {len(self.requests)} prompts hold text that the tokenizer does not know."] * bool(count)
+        return (*self.checkpoint.provenance.notes, *unspelt)
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,16 +90,18 @@ def prepare(study: Study) -> list[PreparedGroup]:
     settings = study.settings
     read_task, opener = cache(load_task), cache(open_checkpoint)
     tasks = [read_task(group.source, limit=settings.limit, seed=settings.seed) for group in study.groups]
-    methods = {row.method: find_method(row.method) for group in study.groups for row in group.rows}
+    names = dict.fromkeys(row.method for group in study.groups for row in group.rows)
+    methods = {name: (find_method(name), hash_own_code(name)) for name in names}
     prepared = []
     for group, task in zip(study.groups, tasks, strict=True):
         rows, place = [], ", ".join(filter(None, (group.label, group.task)))
         for row in group.rows:
-            name, kind = f"Row {row.label!r} ({place})", methods[row.method]
+            name, (kind, code) = f"Row {row.label!r} ({place})", methods[row.method]
             try:
-                rows.append(_prepare_row(name, row, kind, task, _open(row, kind, opener), settings.seed))
+                ready = _prepare_row(name, row, kind, task, _open(row, kind, opener), settings.seed)
             except InputError as error:
                 raise InputError(f"{name}: {error}") from error
+            rows.append(replace(ready, code=code))
         prepared.append(PreparedGroup(group, task, group.dtype or _stored_dtype(rows), tuple(rows)))
     return prepared
 

@@ -11,7 +11,6 @@ from icot_perf.analysis.schedule import round_examples
 from icot_perf.engines import ENGINES
 from icot_perf.errors import InputError
 from icot_perf.machine.device import free_bytes
-from icot_perf.methods import method_sha256
 from icot_perf.planning.engines import engine_for
 from icot_perf.planning.rows import PreparedGroup, PreparedRow
 from icot_perf.records.engines import EngineChoice
@@ -137,7 +136,9 @@ def _describe_row(planned: PlannedRow, device: torch.device) -> RowRecord:
         prompts_sha256=prepared.prompts_sha256(),
         engine_settings=engine.settings(prepared.checkpoint.networks, planned.torch_dtype),
         shape=prepared.checkpoint.network.shape,
-        method_sha256=method_sha256(prepared.row.method),
+        method_sha256=prepared.code.file_sha256,
+        module_sha256s=prepared.code.module_sha256s,
+        hub_commits=prepared.checkpoint.provenance.commits,
         gold_tokens=None if prepared.timing_only else prepared.gold_tokens(),
         interpreted=engine.interpreted,
         notices=prepared.notices(),

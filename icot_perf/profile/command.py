@@ -9,7 +9,7 @@ import msgspec
 import typer
 from typer import Option
 
-from icot_perf.commands import JSON
+from icot_perf.commands import JSON, emit
 from icot_perf.errors import RunError
 from icot_perf.profile import profile
 from icot_perf.records.study import Study
@@ -42,12 +42,12 @@ def command(
     from icot_perf.rendering.traces import trace_lines
 
     if json:
-        print(to_json(report))
+        emit(f"{to_json(report)}\n".encode())
     else:
         print_report(report)
         for run in report.runs[:1] if processes else report.runs:
             for line in trace_lines(Path(run)):
-                print(line)
+                emit(line)
     if failed := [row for row in report.rows if row.failure]:
         raise RunError(
             "\n".join(f"{row.label!r} failed on {row.task} with {row.engine}. {row.failure}" for row in failed)
@@ -92,4 +92,4 @@ def _print_plan(study: Study, sbatch: dict[str, Any] | None, json: bool) -> None
     from icot_perf.planning.dry_run import preview_lines, preview_study
 
     plan = preview_study(study) if sbatch is None else preview_launch(study, sbatch)
-    print(msgspec.json.encode(plan).decode() if json else "\n".join(map(printable, preview_lines(plan))))
+    emit(msgspec.json.encode(plan) + b"\n" if json else "\n".join(map(printable, preview_lines(plan))))

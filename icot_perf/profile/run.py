@@ -1,7 +1,7 @@
 """A whole study, from its checks to its finished run folder."""
 
 import gc
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
@@ -23,7 +23,7 @@ from icot_perf.planning.rows import prepare
 from icot_perf.records.study import Study
 
 
-def measure(study: Study, folder: Path) -> None:
+def measure(study: Study, folder: Path, repeats: Sequence[Path] = ()) -> None:
     """Start a run in the folder, or go on with the one that is there: plan, load, gate, rounds, probes, store."""
     target = find_device(study.settings.device)
     with ExitStack() as stack:
@@ -31,6 +31,7 @@ def measure(study: Study, folder: Path) -> None:
         stored = stack.enter_context(store.hold(folder)) if existed else None
         resuming.check_open(folder, stored, study)
         groups = prepare(study)
+        resuming.check_repeats(repeats, groups)
         # The engines are checked in other processes, so before this one takes the card.
         choices = None if stored else choose_for_groups(groups, study.settings, target, check_on_a_card)
         device = stack.enter_context(open_device(target, study.settings.threads))

@@ -115,6 +115,8 @@ class RowRecord(Record):
     engine_settings: dict[str, str]
     shape: str = ""  # of the network that generates, in words
     method_sha256: str | None = None  # of the file of a user's own method
+    module_sha256s: dict[str, str] | None = None  # of the user's modules that it imports; None if not recorded
+    hub_commits: dict[str, str] | None = None  # of every hub model that a part came from; None if not recorded
     gold_tokens: float | None = None  # the mean length of the first gold outputs, in the method's format
     last_marker: bool = False  # the answer follows the last marker, not the first
     interpreted: bool = False  # run by Triton's interpreter: latencies mean nothing
@@ -150,6 +152,14 @@ class Turn(Record):
         return replace(self, rows=(*self.rows[:position], row, *self.rows[position + 1 :]))
 
 
+class Checksums(Record):
+    """CRC-32s, as `records.integrity` computes them."""
+
+    samples: int = 0
+    readings: int = 0
+    names: int = 0
+
+
 class Manifest(Record):
     format_version: int
     started: str  # ISO 8601, UTC
@@ -160,6 +170,7 @@ class Manifest(Record):
     reading_lines: int = 0
     resumes: int = 0
     rejected: str | None = None  # the parity failure that voids the run
+    checksums: Checksums | None = None  # None for a run that was started in format 1
 
     @property
     def next_turn(self) -> int | None:

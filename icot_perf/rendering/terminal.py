@@ -4,6 +4,7 @@ rich's own `Table` cannot span a heading over columns and shortens cells to fit,
 """
 
 from collections.abc import Iterator, Sequence
+from io import StringIO
 from itertools import groupby
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ from rich.console import Console
 from rich.text import Text
 
 from icot_perf.analysis.results import Report
+from icot_perf.commands import emit
 from icot_perf.rendering.columns import ON_SCREEN
 from icot_perf.rendering.table import Line, Table, build_table
 
@@ -28,9 +30,12 @@ class _Slot(NamedTuple):
 
 def print_report(report: Report, columns: Sequence[str] = ON_SCREEN) -> None:
     """Print the table, its conditions and its notes to standard output."""
-    console = Console()
-    for line in _lay_out(build_table(report, columns), console.width, wrap=console.is_terminal):
+    screen, drawn = Console(), StringIO()
+    console = Console(file=drawn, force_terminal=screen.is_terminal, width=screen.width)
+    for line in _lay_out(build_table(report, columns), screen.width, wrap=screen.is_terminal):
         console.print(line, soft_wrap=True)
+    text = drawn.getvalue().removesuffix("\n")
+    emit(text.replace("─", "-").replace("–", "-") if screen.options.ascii_only else text)
 
 
 def to_text(table: Table, width: int = 80) -> str:

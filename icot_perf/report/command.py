@@ -1,12 +1,11 @@
 """`report` on the command line."""
 
-import sys
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from icot_perf.commands import notify
+from icot_perf.commands import emit, notify
 from icot_perf.errors import InputError
 from icot_perf.rendering.columns import NAMES
 from icot_perf.rendering.latex import ARTICLE_WIDTH_PT
@@ -46,7 +45,7 @@ def command(
     elif chosen == "terminal":
         print_report(rendered.results, choose_column_names(columns, chosen))
     else:
-        sys.stdout.buffer.write(rendered.text.encode())  # the bytes of the file, whatever the locale
+        emit(rendered.text.encode())
     if rendered.figures:
         notify(f"Wrote {len(rendered.figures)} figure files to {figures}.")
     elif figures is not None:

@@ -1,6 +1,8 @@
 """The folders that a report reads and the files that it writes."""
 
 import os
+import secrets
+import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -33,7 +35,22 @@ def write_file(path: Path, content: bytes, flag: str, runs: Sequence[Path]) -> N
         linked = path.exists() and any(path.samefile(folder / name) for folder in runs for name in _RUN_FILES)
         if linked or Path(os.path.realpath(path)).name.lower() in _RUN_FILES:
             raise InputError(f"{path} names one of a run's own files, which a report never writes. Change {flag}.")
-        path.write_bytes(content)
+        if path.exists() and not path.is_file():  # a device or a pipe
+            path.write_bytes(content)
+        else:
+            _replace(Path(os.path.realpath(path)), content)
+
+
+def _replace(path: Path, content: bytes) -> None:
+    """In one step, so that a failure leaves the old file whole."""
+    draft = path.with_name(f".{secrets.token_hex(8)}.draft")
+    try:
+        draft.write_bytes(content)
+        if path.exists():
+            shutil.copymode(path, draft)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def make_folder(path: Path, flag: str) -> None:

@@ -7,7 +7,7 @@ from typing import Annotated
 import msgspec
 import typer
 
-from icot_perf.commands import notify
+from icot_perf.commands import emit, notify
 from icot_perf.score import score
 from icot_perf.score.counts import Counts, Score
 from icot_perf.tasks.answers import known_rule
@@ -34,9 +34,9 @@ def command(
     for note in result.notes:
         notify(f"note: {note}")
     if as_json:
-        typer.echo(msgspec.json.encode(result))
+        emit(msgspec.json.encode(result) + b"\n")
     else:
-        typer.echo("\n".join(map(printable, _lines(result))))
+        emit("\n".join(map(printable, _lines(result))))
 
 
 def _lines(result: Score) -> Iterator[str]:

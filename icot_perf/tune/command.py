@@ -5,7 +5,7 @@ from typing import Annotated
 import msgspec
 from typer import Option
 
-from icot_perf.commands import BASE, DEVICE, DTYPE, JSON
+from icot_perf.commands import BASE, DEVICE, DTYPE, JSON, emit
 from icot_perf.errors import RunError
 from icot_perf.tune import tune
 
@@ -22,11 +22,11 @@ def command(
     """Find the triton engine's fastest tiles for a model on this card, and keep them for later runs."""
     tunings = tune(model, base=base, dtype=dtype, device=device, pdl=pdl, budget=budget)
     if json:
-        print(msgspec.json.encode({"tunings": tunings}).decode())
+        emit(msgspec.json.encode({"tunings": tunings}) + b"\n")
     for tuning in () if json else tunings:
         ending = "nothing is left to try" if tuning.converged else "the same command goes on from here"
-        print(f"{tuning.card}, {tuning.shape}, PDL {'on' if tuning.pdl else 'off'} ({ending}):")
+        emit(f"{tuning.card}, {tuning.shape}, PDL {'on' if tuning.pdl else 'off'} ({ending}):")
         for phase, (before_us, after_us) in tuning.phases_us.items():
-            print(f"  {phase}: {before_us:,.1f} -> {after_us:,.1f} us")
+            emit(f"  {phase}: {before_us:,.1f} -> {after_us:,.1f} us")
     if not all(tuning.kept for tuning in tunings):
         raise RunError("The tiles could not be kept, so later runs will not use them.")

@@ -26,6 +26,8 @@ def advance_kernel(
     token_table: tl.tensor,
     position_table: tl.tensor,
     residual: tl.tensor,
+    other_eos_ids: tl.tensor,
+    OTHERS: tl.constexpr,
     KEYS: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -47,6 +49,8 @@ def advance_kernel(
     position = tl.load(state + POSITION) + 1
     generated = tl.load(state + GENERATED)
     is_eos = token == tl.load(limits + EOS_ID)
+    for index in tl.static_range(OTHERS):
+        is_eos = is_eos | (token == tl.load(other_eos_ids + index))
     eos_seen = tl.load(state + EOS_SEEN) + is_eos.to(tl.int32)
     at_cap = generated + 1 >= tl.load(limits + MAX_NEW_TOKENS)
     last = is_nan | at_cap | (is_eos & (eos_seen == tl.load(limits + EOS_COUNT)))
@@ -78,6 +82,7 @@ def advance(
     residual: Tensor,
     *,
     pdl: bool,
+    other_eos_ids: Tensor | None = None,
 ) -> Launch:
     arguments = {
         "best": best,
@@ -87,6 +92,8 @@ def advance(
         "token_table": token_table,
         "position_table": position_table,
         "residual": residual,
+        "other_eos_ids": other_eos_ids,
+        "OTHERS": 0 if other_eos_ids is None else len(other_eos_ids),
         "KEYS": len(best),
         "WIDTH": len(residual),
         "BLOCK": min(_BLOCK, triton.next_power_of_2(max(len(best), len(residual)))),

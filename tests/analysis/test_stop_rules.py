@@ -103,3 +103,22 @@ def test_only_a_baseline_must_be_about_as_short_as_the_gold(tokens, kinds):
     long = {"gold_tokens": 3.0, "token_ids": (1,) * tokens}
     assert [list(found) for found in notes(row("model"), row("baseline", **long))] == [kinds, kinds]
     assert notes(row("model", **long), row("baseline")) == [{}, {}]
+
+
+@pytest.mark.parametrize("eos_count", [2, 3])
+def test_empty_outputs_are_never_told_a_third_eos(eos_count):
+    (found,) = notes(row("model", eos_count=eos_count, token_ids=(EOS,) * eos_count, text="", **NO_ANSWER))
+    assert "fails on these examples" in found["stop-rule"] and "try" not in found["stop-rule"]
+
+
+@pytest.mark.parametrize(
+    "failing",
+    [{"text": "", "token_ids": (EOS, EOS)}, {"text": "so so"}, {"stop_reason": "cap", "token_ids": (1, EOS, *RUNAWAY)}],
+)
+def test_outputs_in_the_right_form_clear_the_format(failing):
+    sound = {"text": " #### 7 ", "answer": "7", "token_ids": (EOS, 1, EOS), "stop_reason": "eos"}
+    bad = sound | {"answer": None, "text": "1"} | failing
+    script = {key: lambda example, key=key: (sound if example < 3 else bad)[key] for key in sound}
+    (found,) = notes(row("model", correct=False, **script))
+    assert "fails on these examples" in found["stop-rule"]
+    assert set(flags(found["stop-rule"])) <= {"max-new-tokens"}

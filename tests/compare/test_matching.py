@@ -41,7 +41,7 @@ def test_a_renamed_task_or_label_is_a_finding():
 
 def test_other_rows_on_the_same_examples_are_not_paired():
     found = compared(run(row("a")), run(row("b", weights_sha256="b" * 64, latency_ms=50)))
-    assert (found.verdict, kinds(found)) == ("inconclusive", ["unmatched", "unmatched"])
+    assert (found.verdict, kinds(found)) == ("not comparable", ["unmatched", "unmatched"])
 
 
 def test_engines_tell_rows_apart_only_where_a_run_has_several():

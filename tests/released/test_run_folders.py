@@ -25,7 +25,7 @@ COMPARISONS = {  # the old side, the new side and the exit status
     "card": ("processes", "nvml", 0),
     "unchanged": ("finished", "finished", 0),
     "kernels": ("traced-compiled", "traced-hf", 1),
-    "turns": ("turns", "slurm", 0),
+    "turns": ("turns", "slurm", 3),
     "unrelated": ("interrupted", "processes", 3),
 }
 
@@ -69,7 +69,9 @@ def test_score_by_another_rule(capsys):
 def test_compare(name, capsys):
     old, new, code = COMPARISONS[name]
     found = printed(capsys, "compare", f"runs/{old}", f"runs/{new}", "--json", code=code)
-    assert losses(released(f"compare/{name}"), found) == []
+    # The release let a comparison pass in which the new side lacked rows of the old.
+    corrected = {"verdict": "not comparable"} if name == "turns" else {}
+    assert losses(released(f"compare/{name}") | corrected, found) == []
 
 
 @pytest.mark.parametrize("format_name", ["terminal", "markdown", "latex", "csv", "html"])

@@ -46,7 +46,21 @@ def store(folder, *turns, finished=True, rejected=None):
         for who, outputs in rows
         for example, (text, stop) in enumerate(outputs)
     ]
-    records = [Turn("", "t", "baseline", False, "", 6, 1, tuple(who for who, _ in rows), 1, finished) for rows in turns]
+    records = [
+        Turn(
+            "",
+            "t",
+            "baseline",
+            False,
+            "",
+            len(rows[0][1]) if finished else 6,
+            1,
+            tuple(who for who, _ in rows),
+            1,
+            finished,
+        )
+        for rows in turns
+    ]
     environment = Environment("cpu", "cpu", "cpu", 1, "linux", {}, {})
     manifest = Manifest(FORMAT_VERSION, "", Study(Settings(), ()), environment, tuple(records), rejected=rejected)
     folder.mkdir(exist_ok=True)

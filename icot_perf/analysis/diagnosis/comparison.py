@@ -35,14 +35,11 @@ def compare_runs(old: Sequence[Run], new: Sequence[Run], margin: float) -> Compa
     for age, sides in (("old", only_old), ("new", only_new)):
         rows += [_lone_row(side, names[side.place], age) for side in sides]
     verdict = min((row.verdict for row in rows), key=_PRECEDENCE.index, default=_PRECEDENCE[-1])
-    if verdict == "not comparable" and not matches and not _data(old).isdisjoint(_data(new)):
-        verdict = "inconclusive"  # the examples are shared, and no row is
+    unmatched = [*only_old, *(match.old for match in matches if not match.shares_examples)]
+    if verdict != "regressed" and any(process.row.samples for side in unmatched for process in side.processes):
+        verdict = "not comparable"  # what the new runs lack may have regressed
     was, now = (tuple(run.folder for run in runs) for runs in (old, new))
     return Comparison(verdict, margin, was, now, tuple(rows), _joined(rows), tuple(_notes([*old, *new], rows)))
-
-
-def _data(runs: Sequence[Run]) -> set[str]:
-    return {turn.data_sha256 for run in runs for turn in run.manifest.turns}
 
 
 def _names(places: Sequence[Place]) -> dict[Place, str]:

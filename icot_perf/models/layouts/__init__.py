@@ -7,10 +7,12 @@ from typing import NamedTuple
 from icot_perf.errors import InputError
 from icot_perf.models import shapes
 from icot_perf.models.checkpoint import Checkpoint
+from icot_perf.models.hub import commit_of
 from icot_perf.models.layouts import adapter, coconut, codi, icot, icot_kd, plain
 from icot_perf.models.layouts.source import Source
-from icot_perf.models.locations import locate, read_tokenizer
+from icot_perf.models.locations import locate
 from icot_perf.models.quiet import quietly
+from icot_perf.models.tokenizer_files import read_tokenizer
 from icot_perf.text import suggestion
 
 
@@ -64,13 +66,15 @@ def open_checkpoint(
     if model.startswith(shapes.PREFIX):
         if extras:
             raise InputError(f"{model} has no tensor under {extras[0]!r}, which the method needs. Give a checkpoint.")
-        tokenizer = None if base is None else read_tokenizer(locate(base, weights=False, remedy="Check --base."))
-        return _RANDOM[kind](shapes.random_checkpoint(model, tokenizer))
+        home = None if base is None else locate(base, weights=False, remedy="Check --base.")
+        checkpoint = _RANDOM[kind](shapes.random_checkpoint(model, read_tokenizer(home) if home else None))
+        checkpoint.provenance.commits.update(commit_of(home) if home else {})
+        return checkpoint
     source = Source(locate(model, weights=True), model, base, lora_alpha, extras)
     layout = next(layout for layout in LAYOUTS if layout.matches(source))
     if layout.kind == kind:
         checkpoint = layout.open(source)
-        return replace(checkpoint, extras=checkpoint.extras | source.own_tensors())
+        return replace(checkpoint, extras=checkpoint.extras | source.own_tensors(), provenance=source.provenance)
     if layout.kind != "plain":
         raise InputError(f"{model} is laid out as a checkpoint of {layout.kind}. Use the method {layout.kind}.")
     likely = "icot-si, no-cot or explicit-cot"

@@ -12,7 +12,7 @@ from icot_perf.models.layouts.source import Source
 from icot_perf.models.locations import read_config
 from icot_perf.models.lora import merge_lora
 from icot_perf.models.network import HEAD, build_network, complete_names
-from icot_perf.models.tensors import hash_files, open_tensors, read_json, take, weight_files
+from icot_perf.models.tensors import hash_files, read_json, take, weight_files
 
 _CONFIG = "adapter_config.json"
 # Options that the stored tensors already express, or that matter only in training. Any other must be off.
@@ -45,11 +45,10 @@ def open_checkpoint(source: Source) -> Checkpoint:
     path = source.folder / _CONFIG
     _refuse_unimplemented(read_json(path), str(path))
     lora: _Lora = read_json(path, _Lora)
-    if lora.revision not in (None, "main") and source.base is None:
-        raise InputError(
-            f"{path} needs revision {lora.revision} of its base model. Download that, and give it as --base."
-        )
-    folder = source.base_folder("base weights", lora.base_model_name_or_path, weights=True)
+    base = lora.base_model_name_or_path
+    if base and lora.revision not in (None, "main"):
+        base = f"{base}@{lora.revision}"
+    folder = source.base_folder("base weights", base, weights=True)
     config, base_files = read_config(folder), weight_files(folder)
     rest = dict(source.tensors)
     changes = take(rest, "base_model.model.")
@@ -57,13 +56,13 @@ def open_checkpoint(source: Source) -> Checkpoint:
         # A tied head is the table under its LoRA update. PEFT saves that table, which may have grown, and no head.
         frozen = ARCHITECTURES[config.model_type].token_table.replace(".weight", ".base_layer.weight")
         changes |= {HEAD: changes[frozen]} if frozen in changes else {}
-    tensors = complete_names(config, open_tensors(base_files), str(folder)) | changes | rest
+    tensors = complete_names(config, source.open(base_files), str(folder)) | changes | rest
     tensors = merge_lora(tensors, lora.scale, config.model_type, source.name)
     if config.model_type in ARCHITECTURES and (table := tensors.get(ARCHITECTURES[config.model_type].token_table)):
         config.vocab_size = table.shape[0]  # an adapter with added tokens brings its own, longer table
     network = build_network(config, tensors, source.name)
     files_sha256 = hash_files([*base_files, *weight_files(source.path), path])
-    return Checkpoint((network,), source.tokenizer(lora.base_model_name_or_path), files_sha256)
+    return Checkpoint((network,), source.tokenizer(base), files_sha256)
 
 
 def _refuse_unimplemented(fields: dict[str, Any], where: str) -> None:

@@ -11,7 +11,7 @@ from icot_perf.models.network import complete_names
 from icot_perf.models.shapes import random_tensors
 from icot_perf.models.tensors import account, take
 
-_TRAINING_ONLY = ("decoder.", "pj_in.", "pj_out.")  # SIM-CoT's
+_TRAINING_ONLY = ("dynamic_cls.", "decoder.", "pj_in.", "pj_out.")  # the last three are SIM-CoT's
 
 
 def matches(source: Source) -> bool:
@@ -35,6 +35,10 @@ def open_checkpoint(source: Source) -> Checkpoint:
     inner = next((extras[name].shape[0] for name in ("prj.1.weight", "prj.1.bias") if name in extras), network.width)
     has_norm = any(name.startswith("prj.ln.") for name in extras)
     account(extras, _projection_shapes(network.width, inner, has_norm) if extras else {}, source.name)
+    if not extras:
+        source.provenance.notes.append(
+            "This checkpoint has no projection (prj.*), so its latents are fed back as they are."
+        )
     return Checkpoint((network,), tokenizer, source.sha256(), extras, options)
 
 

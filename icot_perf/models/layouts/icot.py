@@ -7,8 +7,13 @@ from icot_perf.models.locations import build_config
 from icot_perf.models.network import Network, build_network
 from icot_perf.models.tensors import Tensors, account, take
 from icot_perf.models.tokenizer import Tokenizer
+from icot_perf.models.tokenizer_files import has_tokenizer
 
 PREFIX = "base_model."
+_TRAINED_WITH = {  # the revisions of May 2024
+    "mistralai/Mistral-7B-v0.1": "26bca36bde8333b5d7f72e9ed20ccda6a618af24",
+    "microsoft/Phi-3-mini-4k-instruct": "ff07dc01615f8113924aed013115ab2abd32115b",
+}
 
 
 def matches(source: Source) -> bool:
@@ -38,4 +43,12 @@ def split_network(source: Source) -> tuple[Network, Tensors]:
 def tokenizer(source: Source) -> Tokenizer:
     base = source.fields.get("base_model")
     named = source.fields.get("tokenizer_name") or ("gpt2" if isinstance(base, dict) else base)
-    return source.tokenizer(named)
+    loaded, given = source.tokenizer(named), source.base or named
+    for model, commit in _TRAINED_WITH.items():
+        unpinned = str(given).lower() == model.lower() and not has_tokenizer(source.folder)
+        if unpinned and commit not in source.provenance.commits.values():
+            source.provenance.notes.append(
+                f"The tokenizer of {model} has changed since the ICoT-SI authors trained on it, and now gives other "
+                f"ids. If this is their checkpoint, its prompts are wrong: give --base {model}@{commit}."
+            )
+    return loaded

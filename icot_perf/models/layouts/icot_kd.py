@@ -8,23 +8,23 @@ import msgspec
 
 from icot_perf.errors import InputError
 from icot_perf.models.checkpoint import Checkpoint
+from icot_perf.models.hub import PARTS
 from icot_perf.models.layouts import icot
 from icot_perf.models.layouts.source import Source
 from icot_perf.models.network import Network
 from icot_perf.models.shapes import random_tensors
 from icot_perf.models.tensors import account, read_json
 
-_PARTS = ("emulator", "student")
 Shapes = dict[str, tuple[int, ...]]
 
 
 class _EmulatorConfig(msgspec.Struct):
-    mixture_size: Annotated[int, msgspec.Meta(ge=1)]
-    softmax_temperature: Annotated[float, msgspec.Meta(gt=0)]
+    mixture_size: Annotated[int, msgspec.Meta(ge=1)] = 1  # the defaults of the authors' code
+    softmax_temperature: Annotated[float, msgspec.Meta(gt=0)] = 0.05
 
 
 def matches(source: Source) -> bool:
-    if any((source.path / part).is_dir() for part in _PARTS):
+    if any((source.path / part).is_dir() for part in PARTS):
         return True
     if source.has("mlps."):
         raise InputError(
@@ -35,10 +35,12 @@ def matches(source: Source) -> bool:
 
 
 def open_checkpoint(source: Source) -> Checkpoint:
-    for part in _PARTS:
+    for part in PARTS:
         if not (source.path / part).is_dir():
             raise InputError(f"{source.name} has no {part}/. ICoT-KD needs emulator/ and student/ side by side.")
-    halves = [Source(source.path / part, f"{source.name}/{part}", source.base) for part in _PARTS]
+    halves = [
+        Source(source.path / part, f"{source.name}/{part}", source.base, provenance=source.provenance) for part in PARTS
+    ]
     config = read_json(halves[0].folder / "config.json", _EmulatorConfig)
     (emulator, emulator_rest), (student, student_rest) = (icot.split_network(half) for half in halves)
     extras = {f"emulator.{name}": stored for name, stored in emulator_rest.items()}

@@ -1,0 +1,92 @@
+"""The hashes of a user's own method: of its file, and of the user's modules that it imports, directly or not."""
+
+import ast
+import hashlib
+import importlib.util
+import site
+import sys
+import sysconfig
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from icot_perf.errors import InputError
+
+_OURS = ("icot_perf", "icot_kernels", "__main__")
+_first_seen: dict[str, tuple[object, str]] = {}  # for each imported module: its spec, which a reload replaces, and hash
+
+
+class OwnCode(NamedTuple):
+    file_sha256: str | None = None  # None for one of our methods
+    module_sha256s: dict[str, str] = {}  # noqa: RUF012 (it is never changed)
+
+
+def hash_own_code(method: str) -> OwnCode:
+    """Call it once the method has been imported. Installed libraries are left out."""
+    if not (home := method.rpartition(":")[0]):
+        return OwnCode()
+    is_file = home.endswith(".py")
+    if (path := Path(home) if is_file else _source_of(home)) is None:
+        return OwnCode()
+    hashes: dict[str, str] = {}
+    waiting = [*_imports(path, None if is_file else home), *([] if is_file else [home])]
+    while waiting:
+        name = waiting.pop()
+        waiting += filter(None, [name.rpartition(".")[0]])
+        if name not in hashes and (source := _own_source_of(name)):
+            hashes[name] = _as_imported(name, _sha256(source))
+            waiting += _imports(source, name)
+    return OwnCode(_sha256(path), dict(sorted(hashes.items())))
+
+
+def _sha256(path: Path) -> str:
+    return hashlib.sha256(path.read_bytes()).hexdigest()
+
+
+def _as_imported(name: str, sha256: str) -> str:
+    """In a notebook, the module in memory outlives an edit of its file."""
+    spec = getattr(sys.modules.get(name), "__spec__", None)
+    seen_spec, seen_sha256 = _first_seen.get(name, (spec, sha256))
+    # One that the method imports only when it runs was last seen just before that.
+    in_memory = seen_sha256 if spec and (seen_spec is None or seen_spec is spec) else sha256
+    _first_seen[name] = spec, in_memory
+    if in_memory != sha256:
+        raise InputError(f"The module {name} has changed since this process imported it. Reload it, or restart.")
+    return sha256
+
+
+def _imports(path: Path, module: str | None) -> Iterator[str]:
+    """Every name that may be a module, also of imports inside functions and of `import_module("name")`."""
+    package = module if path.stem == "__init__" else (module or "").rpartition(".")[0]
+    with suppress(SyntaxError, ValueError):  # an extension module, or a file that is never imported
+        for node in ast.walk(ast.parse(path.read_bytes())):
+            match node:
+                case ast.Import(names=names):
+                    yield from (alias.name for alias in names)
+                case ast.ImportFrom(module=parent, names=names, level=level) if package or not level:
+                    with suppress(ImportError):
+                        base = importlib.util.resolve_name("." * level + (parent or ""), package)
+                        yield from (f"{base}.{alias.name}" for alias in names)
+                case ast.Call(func=function, args=[ast.Constant(value=str(name)), *_]):
+                    yield from [name] * ast.unparse(function).endswith(("import_module", "__import__"))
+
+
+def _own_source_of(name: str) -> Path | None:
+    """The top package is judged first, since finding a submodule imports its parent."""
+    top = name.partition(".")[0]
+    libraries = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
+    if top in _OURS or top in sys.stdlib_module_names:
+        return None
+    for source in map(_source_of, (top, name)):
+        if source and any(source.resolve().is_relative_to(Path(folder).resolve()) for folder in libraries):
+            return None
+    return source
+
+
+def _source_of(name: str) -> Path | None:
+    with suppress(Exception):  # finding a submodule runs its package's code
+        spec = importlib.util.find_spec(name)
+        if spec and spec.origin and Path(spec.origin).is_file():
+            return Path(spec.origin)
+    return None
