@@ -1,6 +1,7 @@
 """What one contender of engines.py does in its own process."""
 
 import argparse
+from contextlib import ExitStack
 from typing import NamedTuple
 
 import torch
@@ -8,7 +9,7 @@ import torch
 from benchmarks.peers import PEERS
 from benchmarks.workloads import WORKLOADS, peak_host_bytes, plan_workload
 from icot_perf.engines import ENGINES
-from icot_perf.machine.device import find_device
+from icot_perf.machine.device import find_device, open_device
 from icot_perf.measuring.clock import Call, time_calls
 from icot_perf.measuring.loaded_row import LoadedRow, SharedWeights
 from icot_perf.measuring.parity import Output
@@ -18,6 +19,7 @@ from icot_perf.records.engines import Candidate, EngineChoice
 
 CONTENDERS = (*PEERS, "hf", "compiled", "triton", "triton-pdl")
 _rows: dict[str, LoadedRow] = {}  # by workload
+_held = ExitStack()  # the device, until the process ends
 
 
 class Round(NamedTuple):
@@ -28,11 +30,11 @@ class Round(NamedTuple):
 def start(name: str, options: argparse.Namespace) -> str | None:
     """Load and warm every workload, or give the reason why the contender cannot run."""
     ENGINES.update(PEERS)
-    torch.set_num_threads(options.threads)
     checkpoint, candidate = open_checkpoint(options.model), Candidate(name.removesuffix("-pdl"), name.endswith("-pdl"))
     subject = Subject(checkpoint.networks, getattr(torch, options.dtype), find_device(options.device))
     if reason := engine_for(EngineChoice(candidate), subject.device).obstacle(subject.networks, subject.dtype):
         return reason
+    _held.enter_context(open_device(subject.device, options.threads))
     shared: SharedWeights = {}
     for workload in options.workload:
         prompt, generated = WORKLOADS.get(workload) or map(int, workload.split(":"))

@@ -194,7 +194,9 @@ def _run_all(launches: list[Any]) -> None:
 
 def check(setting: Setting) -> Figures:
     """`icot-perf check`, and then `auto`, which must take what that chose."""
-    result = check_engines(setting.model(), dtype="bfloat16", device=str(setting.device))
+    result = check_engines(
+        setting.model(), dtype="bfloat16", device=str(setting.device), time_limit=setting.pick(150, None)
+    )
     yield "check", [msgspec.structs.replace(trial, log="") if trial.ok else trial for trial in result.engines]
     if failed := [str(trial.candidate) for trial in result.engines if not trial.ok and trial.seconds is not None]:
         raise RunError(f"These failed the check: {', '.join(failed)}.")
@@ -253,7 +255,7 @@ STAGES = {
     "sanitizer": Stage(sanitizer, 600, timed=False, default=False),
     "floors": Stage(floors, 60, timed=True),
     "gpt2": Stage(partial(end_to_end, shape="gpt2"), 180, timed=True),
-    "check": Stage(check, 300, timed=True),
+    "check": Stage(check, 700, timed=True),
     "engines": Stage(partial(engines, shape="gpt2"), 300, timed=True),
     "tune": Stage(tune, 180, timed=True),
     "kernels": Stage(kernels, 300, timed=True, default=False),

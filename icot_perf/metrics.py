@@ -27,7 +27,7 @@ def compute_metrics(
     from icot_perf.commands import notify
     from icot_perf.methods import find_method
     from icot_perf.profile import profile
-    from icot_perf.tasks.answers import score_outputs
+    from icot_perf.tasks.predictions import score_outputs
 
     if baseline_model is None:
         raise InputError("baseline_model is None. Give the No-CoT model that speed is divided by.")

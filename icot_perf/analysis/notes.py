@@ -1,14 +1,21 @@
 """What a reader must know of a row before quoting its figures: what it is, how far it got, what it is divided by."""
 
 from collections.abc import Iterator
+from pathlib import PurePath
 from statistics import fmean
 
 from icot_perf.analysis.measurements import Measurement
 from icot_perf.analysis.results import Note
 from icot_perf.analysis.schedule import FEWEST_ROUNDS
-from icot_perf.analysis.stop_rules import stop_notes
+from icot_perf.analysis.stop_rules import is_capped, stop_notes
 
 __all__ = ["baseline_notes", "row_notes", "why_no_ratio"]
+
+_RULES = {
+    "numeric": "the output's boxed or last number, compared by value",
+    "math": "the output's final expression, compared by math-verify",
+    "choice": "the letter that the output chooses",
+}
 
 
 def row_notes(row: Measurement, turns: int) -> Iterator[Note]:
@@ -25,8 +32,18 @@ def row_notes(row: Measurement, turns: int) -> Iterator[Note]:
         yield Note("timing-only", f"Timing only: lengths are assumed {_assumed_lengths(row)}. There is no accuracy.")
     if turn.generated:
         yield Note("generated", "The examples are generated, and are not a published test set.")
-    if record.rule == "numeric" and not record.timing_only:
-        yield Note("numeric", "Accuracy is by the numeric rule: the output's last number, compared by value.")
+    if record.rule != "exact" and not record.timing_only:
+        kind = record.rule if record.rule in _RULES else "own-rule"
+        own = f"Accuracy is by the rule {PurePath(record.rule).name}, which is the user's own."
+        yield Note(kind, f"Accuracy is by the {kind} rule: {_RULES[kind]}." if kind in _RULES else own)
+    if cut_off := sum(
+        bool(sample.correct) and is_capped(sample) for sample in row.samples.values() if not record.marker
+    ):
+        yield Note(
+            "cut-off",
+            f"{cut_off} outputs that count as correct were cut off, so what was read may be a step and no answer. "
+            "Raise the cap, or ask for the answer in \\boxed{} or after a marker.",
+        )
     if record.interpreted:
         yield Note("interpreted", "The kernels ran in Triton's interpreter, so no speed, latency or energy is stated.")
     if turns > 1:

@@ -63,13 +63,13 @@ def check_candidates(
     for network in {repr(stand_in_shape(network)): network for network in subject.networks}.values():
         shape = stand_in_shape(network)
         choices = [EngineChoice(one, tuned_tiles=known_tiles(one, [network], *subject[1:])) for one in candidates]
-        keys = {one.taken: msgspec.json.encode([machine, shape, dtype, one], order="sorted") for one in choices}
+        keys = {one.taken: msgspec.json.encode([machine, repr(shape), dtype, one], order="sorted") for one in choices}
         known = {} if afresh else {one: _this_process.get(key) or recall(key, Trial) for one, key in keys.items()}
         if missing := [choice for choice in choices if known.get(choice.taken) is None]:
             notify(f"Checking the engines on {subject.device} for {network.shape} in {dtype}. The result is kept.")
             for trial in _run_trials(shape, dtype, subject.device, missing, limit_s or LIMIT_S):
                 known[trial.candidate] = _this_process[keys[trial.candidate]] = trial
-                if trial.ok or not _cause(trial).passing:
+                if not trial.may_pass:
                     remember(keys[trial.candidate], trial)
         trials += [known[candidate] for candidate in candidates]
     if not afresh:
@@ -110,7 +110,8 @@ def _run_trials(
                 trial = Trial(choice.taken.engine, choice.taken.pdl, ok=False, reason=str(error))
             worker.close()
             trial = replace(trial, seconds=round(time.monotonic() - started, 1), log=_end_of(log))
-            trials.append(trial if trial.ok else replace(trial, remedy=_cause(trial).remedy))
+            cause = _cause(trial)
+            trials.append(trial if trial.ok else replace(trial, remedy=cause.remedy, may_pass=cause.passing))
             notify(f"  {choice.taken} {'passed' if trial.ok else 'failed'} after {trial.seconds:.0f} s.")
     return trials
 

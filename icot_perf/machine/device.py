@@ -49,6 +49,9 @@ def open_device(target: torch.device, threads: int | None = None) -> Iterator[De
             torch.set_num_threads(threads)
         if target.type == "cuda":
             stack.enter_context(torch.cuda.device(target))
+            # cuDNN plans attention anew for each length of the cache, which would happen inside the clock.
+            stack.callback(torch.backends.cuda.enable_cudnn_sdp, torch.backends.cuda.cudnn_sdp_enabled())
+            torch.backends.cuda.enable_cudnn_sdp(False)
             torch.zeros(1, device=target)  # so that NVML already counts this process
         yield Device(target, stack.enter_context(card_reader(target)))
 

@@ -8,7 +8,7 @@ from icot_perf.measuring.clock import Call
 from icot_perf.methods.method import Method
 from icot_perf.planning.rows import PreparedRow
 from icot_perf.records.runs import Sample, StopReason
-from icot_perf.tasks.answers import judge
+from icot_perf.tasks.answers import Scoring
 
 
 class Place(NamedTuple):
@@ -24,9 +24,8 @@ class Place(NamedTuple):
 
 def make_sample(row: PreparedRow, place: Place, example: int, call: Call) -> Sample:
     method, gold = row.method, row.task.examples[example].answer
-    text, verdict = method.tokenizer.decode(call.tokens, method.marker), None
-    if not row.timing_only:
-        verdict = judge(text, gold, rule=method.rule, marker=method.marker, last_marker=method.last_marker)
+    text, stop_reason = method.tokenizer.decode(call.tokens, method.marker), _stop_reason(row, example, call.tokens)
+    verdict = None if row.timing_only else row.scoring.judge(text, gold, stop_reason)
     return Sample(
         *place,
         example,
@@ -36,7 +35,7 @@ def make_sample(row: PreparedRow, place: Place, example: int, call: Call) -> Sam
         gold=gold,
         answer=verdict.answer if verdict else None,
         correct=verdict.correct if verdict else None,
-        stop_reason=_stop_reason(row, example, call.tokens),
+        stop_reason=stop_reason,
         past_answer=not row.timing_only and (_ends_before_its_end(method, call.tokens) or _rambles(method, text, gold)),
         latency_ns=call.latency_ns,
         passes=call.passes,
@@ -74,9 +73,9 @@ def _ends_before_its_end(method: Method, tokens: Sequence[int]) -> bool:
 
 def _rambles(method: Method, text: str, gold: str) -> bool:
     """Whether, with no EOS between, the answer is followed by another line, another marker or a run of text."""
-    if method.rule == "numeric" and not method.marker:  # free text is the format
+    if method.rule != "exact" and not method.marker:  # free text is the format
         return False
-    answer = judge(text, gold, rule="exact", marker=method.marker, last_marker=method.last_marker).answer
+    answer = Scoring("exact", method.marker, method.last_marker).judge(text, gold).answer
     if answer is None:
         return False
     return "\n" in answer or bool(method.marker and method.marker in answer) or len(answer) > 2 * len(gold) + 20

@@ -49,7 +49,7 @@ def stand_in_shape(network: Network) -> dict[str, Any]:
     """The config's fields that set the work of a pass. A large model keeps only a few blocks, at their real width."""
     fields = network.config.to_dict()
     if (architecture := ARCHITECTURES.get(network.config.model_type)) is None:
-        return fields
+        return {name: value for name, value in fields.items() if name not in ("id2label", "label2id")}
     kept = architecture.options | {"model_type", "vocab_size", "tie_word_embeddings"}
     blocks = min(network.config.num_hidden_layers, max(2, _STAND_IN_VALUES // (12 * network.width**2)))
     shape = {name: value for name, value in fields.items() if name in kept}

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from icot_perf.engines import ENGINES
 from icot_perf.engines.runner import Engine
-from icot_perf.errors import InputError
+from icot_perf.errors import InputError, RunError
 from icot_perf.machine.device import find_device
 from icot_perf.models.layouts import open_any
 from icot_perf.models.network import Network
@@ -96,7 +96,10 @@ def _choose(
         )
     if named := name != "auto" or bool(pdl):
         ranked[1:] = [one for one in list(found)[list(found).index(ranked[0]) + 1 :] if found[one] is None]
-    return replace(_choice(ranked, subject, named), notes=_check_notes(trials))
+    choice = replace(_choice(ranked, subject, named), notes=_check_notes(trials))
+    if named and (failed := [one for one in trials if one.candidate == ranked[0] and not (one.ok or one.may_pass)]):
+        raise RunError(f"{ranked[0]} failed its check here: {_brief(failed[0].reason or '')}. {advice(choice)}")
+    return choice
 
 
 def fastest_first(trials: Sequence[Trial]) -> list[Candidate]:
@@ -144,7 +147,7 @@ def advice(choice: EngineChoice) -> str:
         return "`icot-perf check` shows which engines work here."
     following = choice.fallbacks[0]
     mode = " --no-pdl" * (following.engine == choice.taken.engine)
-    return f"Try --engine {following.engine}{mode} with another --out; `icot-perf check` shows which engines work here."
+    return f"Try --engine {following.engine}{mode} and a new --out; `icot-perf check` shows which engines work here."
 
 
 def engine_for(choice: EngineChoice, device: torch.device) -> Engine:

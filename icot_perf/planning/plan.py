@@ -64,9 +64,10 @@ class RunPlan:
 
     def resumed(self, folder: Path, stored: Manifest) -> Manifest:
         """In the same turns and on the same engines, whatever memory is free now and whatever was checked since."""
-        store.read_run(folder)  # before anything is added to files that do not belong together
+        samples = store.read_run(folder).samples
         for group in self._groups.values():
             resuming.check_inputs(folder, stored, group)
+            resuming.check_verdicts(folder, samples, group)
         resuming.check_machine(folder, stored.environment, self._device.environment())
         settings, device = self._study.settings, self._device.torch
         turns = tuple(resuming.resumed_turn(folder, turn, self.turn(turn), settings, device) for turn in stored.turns)

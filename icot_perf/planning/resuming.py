@@ -15,7 +15,7 @@ from icot_perf.planning.engines import engine_for
 from icot_perf.planning.rows import PreparedGroup
 from icot_perf.planning.turns import TurnPlan, describe_turn
 from icot_perf.records.conditions import Environment
-from icot_perf.records.runs import Manifest, Turn
+from icot_perf.records.runs import Manifest, Sample, Turn
 from icot_perf.records.study import Settings, Study
 
 _CORRECTED = (
@@ -65,8 +65,20 @@ def check_inputs(folder: Path, stored: Manifest, group: PreparedGroup) -> None:
             _require_same(folder, f"the prompts of {was.label!r}", *prompts, _CORRECTED * (stored.checksums is None))
             _require_same(folder, f"the file of the method {was.method}", was.method_sha256, now.code.file_sha256)
             for module, sha256 in (was.module_sha256s or {}).items():
-                what, found = f"the module {module}, which {was.method} imports,", now.code.module_sha256s.get(module)
+                what, found = f"the module {module}, which {was.label!r} uses,", now.code.module_sha256s.get(module)
                 _require_same(folder, what, sha256[:12], found and found[:12])
+
+
+def check_verdicts(folder: Path, samples: Sequence[Sample], group: PreparedGroup) -> None:
+    """A release that has corrected a rule must not add its verdicts to those of the old one."""
+    scorings = {(group.group.label, group.group.task, row.row.label): row.scoring for row in group.rows}
+    for one in samples:
+        scoring = None if one.correct is None else scorings.get((one.group, one.task, one.label))
+        if scoring and scoring.judge(one.text, one.gold, one.stop_reason).correct != one.correct:
+            raise InputError(
+                f"The run in {folder} cannot go on, because the {scoring.rule} rule now gives example {one.example} of "
+                f"{one.label!r} another verdict. `report` still opens it; give another --out to start afresh."
+            )
 
 
 def check_repeats(earlier: Sequence[Path], groups: Sequence[PreparedGroup]) -> None:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cache
+from pathlib import Path
 from statistics import fmean
 from typing import cast, get_args
 
@@ -22,7 +23,7 @@ from icot_perf.methods.rehearsal import Footprint, footprints
 from icot_perf.models.checkpoint import Checkpoint
 from icot_perf.models.layouts import open_checkpoint
 from icot_perf.records.study import METHOD_SETTINGS, Dtype, Group, Row, Study
-from icot_perf.tasks.answers import check_gold, known_rule
+from icot_perf.tasks.answers import Scoring
 from icot_perf.tasks.examples import Example, Task
 from icot_perf.tasks.sources import load_task
 
@@ -38,6 +39,7 @@ class PreparedRow:
     task: Task
     checkpoint: Checkpoint
     method: Method
+    scoring: Scoring
     footprint: Footprint  # the examples' mean number of hidden passes, and the most positions that they add
     may_pad: bool
     timing_only: bool
@@ -74,7 +76,11 @@ class PreparedRow:
         unknown = self.method.tokenizer.unknown_id
         count = 0 if self.timing_only else sum(unknown in request.prompt_ids for request in self.requests)
         unspelt = [f"{count} of {len(self.requests)} prompts hold text that the tokenizer does not know."] * bool(count)
-        return (*self.checkpoint.provenance.notes, *unspelt)
+        examples = () if self.timing_only else self.task.examples
+        golds = self.scoring.gold_notes(
+            [one.answer for one in examples], [f"{one.place}: the answer" for one in examples]
+        )
+        return (*self.checkpoint.provenance.notes, *self.task.notes, *golds, *unspelt)
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,7 +95,12 @@ def prepare(study: Study) -> list[PreparedGroup]:
     """Everything that can be wrong with the input shows here, the cheapest checks first."""
     settings = study.settings
     read_task, opener = cache(load_task), cache(open_checkpoint)
-    tasks = [read_task(group.source, limit=settings.limit, seed=settings.seed) for group in study.groups]
+    tasks = [
+        read_task(
+            one.source, limit=one.limit or settings.limit, seed=settings.seed, question=one.question, answer=one.answer
+        )
+        for one in study.groups
+    ]
     names = dict.fromkeys(row.method for group in study.groups for row in group.rows)
     methods = {name: (find_method(name), hash_own_code(name)) for name in names}
     prepared = []
@@ -97,13 +108,22 @@ def prepare(study: Study) -> list[PreparedGroup]:
         rows, place = [], ", ".join(filter(None, (group.label, group.task)))
         for row in group.rows:
             name, (kind, code) = f"Row {row.label!r} ({place})", methods[row.method]
+            row = msgspec.structs.replace(row, rule=row.rule or group.rule or task.rule)
             try:
                 ready = _prepare_row(name, row, kind, task, _open(row, kind, opener), settings.seed)
+                ready.notices()  # refuses a gold that the rule cannot take
             except InputError as error:
                 raise InputError(f"{name}: {error}") from error
-            rows.append(replace(ready, code=code))
+            rows.append(replace(ready, code=_with_rule(code, ready.scoring.rule)))
         prepared.append(PreparedGroup(group, task, group.dtype or _stored_dtype(rows), tuple(rows)))
     return prepared
+
+
+def _with_rule(code: OwnCode, rule: str) -> OwnCode:
+    """A rule of the user's own counts as one more module."""
+    if (own := hash_own_code(rule)).file_sha256 is None:
+        return code
+    return code._replace(module_sha256s=code.module_sha256s | own.module_sha256s | {Path(rule).name: own.file_sha256})
 
 
 def synthetic_row(checkpoint: Checkpoint, prompt_tokens: int, new_tokens: int, examples: int) -> PreparedRow:
@@ -122,7 +142,8 @@ def _open(row: Row, kind: type[Method], opener: Callable[..., Checkpoint]) -> Ch
 def _prepare_row(name: str, row: Row, kind: type[Method], task: Task, checkpoint: Checkpoint, seed: int) -> PreparedRow:
     with _blaming(row):
         method = kind(row, checkpoint)
-    known_rule(method.rule)
+    asks_for_box = "boxed" in method.prompt or all("boxed" in example.question for example in task.examples)
+    scoring = Scoring(method.rule, method.marker, method.last_marker, asks_for_box)
     footprint_at = footprints(method, checkpoint)
     timing_only = row.timing_only or checkpoint.random or task.lengths is not None
     context = min(network.context for network in checkpoint.networks)
@@ -135,9 +156,7 @@ def _prepare_row(name: str, row: Row, kind: type[Method], task: Task, checkpoint
         else:
             prompt = _prompt(method, example, vocabulary)
             wanted = _gold_length(method, example) if timing_only else method.max_new_tokens
-        if not timing_only:
-            check_gold(example.answer, method.rule, f"{example.place}: the answer")
-        elif row.max_new_tokens is not None and wanted > row.max_new_tokens:
+        if timing_only and row.max_new_tokens is not None and wanted > row.max_new_tokens:
             wanted = row.max_new_tokens
             cut_short.add(index)
         room = context - len(prompt) - max(footprint_at(min(len(prompt), context)).extra_positions, 0)
@@ -149,7 +168,17 @@ def _prepare_row(name: str, row: Row, kind: type[Method], task: Task, checkpoint
         requests.append(Request(prompt, min(wanted, room), method.eos_id, 0 if timing_only else method.eos_count))
     footprint, may_pad = _overall(footprint_at, [len(request.prompt_ids) for request in requests])
     return PreparedRow(
-        name, row, task, checkpoint, method, footprint, may_pad, timing_only, tuple(requests), frozenset(cut_short)
+        name,
+        row,
+        task,
+        checkpoint,
+        method,
+        scoring,
+        footprint,
+        may_pad,
+        timing_only,
+        tuple(requests),
+        frozenset(cut_short),
     )
 
 

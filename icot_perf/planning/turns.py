@@ -125,6 +125,7 @@ def _describe_row(planned: PlannedRow, device: torch.device) -> RowRecord:
         prompt=method.prompt,
         marker=method.marker,
         last_marker=method.last_marker,
+        asks_for_box=prepared.scoring.asks_for_box,
         eos_id=method.eos_id,
         eos_count=method.eos_count,
         max_new_tokens=method.max_new_tokens,

@@ -74,7 +74,7 @@ def _as_typed(options: dict[str, Any]) -> dict[str, Any]:
     """From what a shell can type to what `profile` takes."""
     options["timing_only"] = options["timing_only"] or None  # an absent flag must not undo a study's setting
     options["engines"] = options["engines"] or None
-    for key in ("prompt", "baseline_prompt"):
+    for key in ("prompt", "baseline_prompt", "question"):
         options[key] = options[key] and options[key].replace("\\n", "\n")
     if (options["pause_token"] or "").isdecimal():
         options["pause_token"] = int(options["pause_token"])

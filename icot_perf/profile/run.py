@@ -1,5 +1,6 @@
 """A whole study, from its checks to its finished run folder."""
 
+import ctypes
 import gc
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -51,6 +52,8 @@ def measure(study: Study, folder: Path, repeats: Sequence[Path] = ()) -> None:
                     turn.load()
                     turn.gate()
                 except EngineFailure as failure:
+                    if is_lost(target):  # freeing pinned memory would now abort the process, so none ever is
+                        ctypes.pythonapi.Py_IncRef(ctypes.py_object((turn, failure)))
                     notify(f"{failure.choice.taken} is given up, because {failure}")
                     writer.start_again(*plan.moved(writer.manifest, index, failure.choice, str(failure)))
                 else:

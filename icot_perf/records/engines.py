@@ -33,6 +33,7 @@ class Trial(Record):
     ok: bool
     reason: str | None = None  # why it is not ok
     remedy: str | None = None
+    may_pass: bool = False  # the failure's cause, such as a busy card, says nothing of the engine
     examples_per_s: float | None = None
     us_per_token: float | None = None
     logit_error: float | None = None

@@ -11,6 +11,7 @@ def _from_1(content: dict[str, Any]) -> None:
     for turn in content.get("turns", ()):
         for row in turn["contenders"]:
             row["choice"] = {"taken": {"engine": row["engine"], "pdl": row["engine_settings"].get("pdl") == "True"}}
+            row["asks_for_box"] = "boxed" in row["prompt"]
 
 
 STEPS: dict[int, Callable[[dict[str, Any]], None]] = {1: _from_1}  # each changes its version into the next, in place

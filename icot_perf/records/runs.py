@@ -119,6 +119,7 @@ class RowRecord(Record):
     hub_commits: dict[str, str] | None = None  # of every hub model that a part came from; None if not recorded
     gold_tokens: float | None = None  # the mean length of the first gold outputs, in the method's format
     last_marker: bool = False  # the answer follows the last marker, not the first
+    asks_for_box: bool = False  # the prompt asks for the answer in \boxed{}
     interpreted: bool = False  # run by Triton's interpreter: latencies mean nothing
     notices: tuple[str, ...] = ()  # sentences that every table must carry
     setup_s: float | None = None

@@ -7,7 +7,7 @@ from msgspec import Meta
 from icot_perf.records import Record
 
 Dtype = Literal["float32", "bfloat16", "float16"]
-Rule = Literal["exact", "numeric"]
+Rule = str  # one of `tasks.rules.RULES`, or FILE.py:FUNCTION
 Count = Annotated[int, Meta(ge=1, le=1_000_000)]
 METHOD_SETTINGS = ("latents", "lora_alpha", "pause_token")  # of a row; only some methods take them
 Label = Annotated[str, Meta(min_length=1, max_length=200)]
@@ -41,6 +41,10 @@ class Group(Record):
     rows: tuple[Row, ...]
     baseline: str | None = None  # the label of one of the rows
     dtype: Dtype | None = None
+    question: str | None = None  # templates over the source's columns
+    answer: str | None = None
+    rule: Rule | None = None  # of the rows that set none
+    limit: Count | None = None  # in place of the settings'
 
 
 class Settings(Record):

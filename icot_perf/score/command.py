@@ -10,7 +10,6 @@ import typer
 from icot_perf.commands import emit, notify
 from icot_perf.score import score
 from icot_perf.score.counts import Counts, Score
-from icot_perf.tasks.answers import known_rule
 from icot_perf.text import printable
 
 
@@ -23,14 +22,18 @@ def command(
     ],
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
     rule: Annotated[
-        str | None, typer.Option(metavar="exact|numeric", help="Default: exact, or a run's own rule.")
+        str | None,
+        typer.Option(help="exact, numeric, math, choice or FILE.py:FUNCTION. Default: exact, or a run's own."),
     ] = None,
     marker: Annotated[
         str | None, typer.Option(help="What precedes the answer; '' if nothing. Default: ####, or a run's own marker.")
     ] = None,
+    prediction: Annotated[str | None, typer.Option(help="A template over the columns, as '{output}'.")] = None,
+    gold: Annotated[str | None, typer.Option(help="The same for the gold, as '{doc.answer}'.")] = None,
 ) -> None:
     """Count the correct answers in a file of predictions, or rescore a run."""
-    result = score(file, rule=None if rule is None else known_rule(rule.lower()), marker=marker)
+    rule = rule.lower() if rule and ":" not in rule else rule
+    result = score(file, rule=rule, marker=marker, prediction=prediction, gold=gold)
     for note in result.notes:
         notify(f"note: {note}")
     if as_json:

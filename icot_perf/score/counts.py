@@ -26,6 +26,7 @@ class RowScore(Counts, frozen=True, kw_only=True):
     label: str
     engine: str
     is_baseline: bool
+    changed: int | None = None  # verdicts that differ from those that the run stored
     notes: tuple[str, ...] = ()
 
 

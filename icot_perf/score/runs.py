@@ -1,18 +1,20 @@
 """Rescoring the outputs that run folders store."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 from msgspec.structs import replace
 
-from icot_perf.analysis.measurements import counted, measurements
+from icot_perf.analysis.measurements import Measurement, counted, measurements
 from icot_perf.errors import InputError
 from icot_perf.records.runs import RowRecord, Run, Sample, Turn
 from icot_perf.records.study import Rule
 from icot_perf.score.counts import Counts, RowScore, Score
 from icot_perf.store import find_runs, read_run
-from icot_perf.tasks.answers import check_gold, judge
+from icot_perf.tasks.answers import stored_scoring
+from icot_perf.tasks.predictions import unparsed_note
+from icot_perf.tasks.rules import RULES, Verdict
 
 
 def score_runs(path: Path, rule: Rule | None, marker: str | None) -> Score:
@@ -42,18 +44,34 @@ def _rows(run: Run, rule: Rule | None, marker: str | None) -> Iterator[RowScore]
             is_baseline=one.is_baseline,
             notes=tuple(_notes(one.turn, one.record, len(one.samples))),
         )
-        yield _counted(row, one.samples.values(), one.record.last_marker) if one.scored else row
+        yield _counted(row, one, is_asked_for=rule is not None) if one.scored else row
 
 
-def _counted(row: RowScore, samples: Iterable[Sample], last_marker: bool) -> RowScore:
-    counts = Counter(_outcome(sample, row.rule, row.marker, last_marker) for sample in samples)
+def _counted(row: RowScore, one: Measurement, is_asked_for: bool) -> RowScore:
+    """A run may be someone else's, so a file that it names as its rule is run only if that rule is asked for."""
+    samples, notes = list(one.samples.values()), list(row.notes)
+    if row.rule in RULES or is_asked_for:
+        scoring = stored_scoring(one.record, row.rule, row.marker)
+        places = [f"The gold of {sample.task}, example {sample.example}," for sample in samples]
+        notes += scoring.gold_notes([sample.gold for sample in samples], places)
+        verdicts = [scoring.judge(sample.text, sample.gold, sample.stop_reason) for sample in samples]
+    else:
+        notes.append("These are the stored verdicts. To run the rule's file again, name it with --rule.")
+        verdicts = [Verdict(sample.answer, bool(sample.correct)) for sample in samples]
+    counts = Counter(map(_outcome, samples, verdicts))
+    if changed := sum(verdict.correct != sample.correct for sample, verdict in zip(samples, verdicts, strict=True)):
+        stored = sum(bool(sample.correct) for sample in samples)
+        notes.append(
+            f"{changed} of {row.n} verdicts differ from the stored ones, by which `report` counts {stored} correct."
+        )
+    notes += unparsed_note(counts["unparsed"], row.n, row.rule)
     outcomes = {name: counts[name] for name in ("correct", "capped", "unparsed", "wrong")}
-    return replace(row, accuracy=counts["correct"] / row.n, **outcomes)
+    return replace(
+        row, accuracy=counts["correct"] / row.n, changed=changed, notes=tuple(dict.fromkeys(notes)), **outcomes
+    )
 
 
-def _outcome(sample: Sample, rule: Rule, marker: str, last_marker: bool) -> str:
-    check_gold(sample.gold, rule, f"The gold of {sample.task}, example {sample.example},")
-    verdict = judge(sample.text, sample.gold, rule=rule, marker=marker, last_marker=last_marker)
+def _outcome(sample: Sample, verdict: Verdict) -> str:
     if verdict.correct:
         return "correct"
     if sample.stop_reason in ("cap", "context"):

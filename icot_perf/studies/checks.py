@@ -6,11 +6,12 @@ from typing import Any, TypeVar, get_args
 import msgspec
 
 from icot_perf.errors import InputError
-from icot_perf.records.study import Dtype, Rule
+from icot_perf.records.study import Dtype, Group
+from icot_perf.tasks.answers import known_rule
 from icot_perf.text import suggestion
 
 Value = TypeVar("Value")
-_CHOICES = {"dtype": get_args(Dtype), "rule": get_args(Rule)}
+_CHOICES = {"dtype": get_args(Dtype)}
 
 
 def check_keys(keys: Iterable[str], known: Iterable[str], where: str) -> None:
@@ -38,3 +39,12 @@ def convert_values(table: object, kind: Any, where: str) -> dict[str, Any]:
 def as_list(value: object) -> object:
     """One name stands for a list of it."""
     return [value] if isinstance(value, str) else value
+
+
+def check_rules(groups: Iterable[Group], where: str) -> None:
+    for group in groups:
+        for rule in filter(None, (group.rule, *(row.rule for row in group.rows))):
+            try:
+                known_rule(rule)
+            except InputError as error:
+                raise InputError(f"{where}: {error}") from error

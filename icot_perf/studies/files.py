@@ -10,8 +10,8 @@ from typing import Any, NamedTuple, get_args
 
 from icot_perf.errors import InputError
 from icot_perf.records.study import Dtype, Group, Row, Settings, Study
-from icot_perf.studies.checks import as_list, check_keys, convert, convert_values
-from icot_perf.studies.paths import method_path, model_path, task_path
+from icot_perf.studies.checks import as_list, check_keys, check_rules, convert, convert_values
+from icot_perf.studies.paths import code_path, model_path, task_path
 from icot_perf.text import suggestion
 
 STUDY_VERSION = 1
@@ -19,6 +19,7 @@ MAX_BYTES, MAX_ROWS = 2**20, 5000
 _ROW_SETTINGS = tuple(field for field in Row.__struct_fields__ if field != "series")
 _SETTINGS = (*Settings.__struct_fields__, "format_version", "dtype")
 _GROUP_KEYS = ("label", "baseline", "dtype", "tasks", "rows")
+_TASK_KEYS = ("source", "question", "answer", "rule", "limit")
 _ROW_KEYS = (*_ROW_SETTINGS, "tasks", "sweep")
 _TEMPLATES = ("label", "model", "base")  # where {task} and a sweep's keys are filled in
 _PLACEHOLDER = re.compile(r"\{(\w+)\}")
@@ -38,7 +39,8 @@ def read_study(path: Path) -> StudyFile:
     if (version := document.pop("format_version", STUDY_VERSION)) != STUDY_VERSION:
         found = f"{path} has format_version {version!r}, and this release reads {STUDY_VERSION}"
         raise InputError(f"{found}. Correct it, or upgrade.")
-    tasks = convert_values(_without_settings(document.pop("tasks", {}), f"{where}, [tasks]"), str, f"{where}, [tasks]")
+    tasks = _without_settings(document.pop("tasks", {}), f"{where}, [tasks]")
+    tasks = convert_values(tasks, str | Table, f"{where}, [tasks]")
     tables = convert(document.pop("groups", []), list[Table], f"{where}, [[groups]]")
     slurm = convert_values(document.pop("slurm", {}), str | int | bool, f"{where}, [slurm]")
     if not tasks or not tables:
@@ -48,12 +50,13 @@ def read_study(path: Path) -> StudyFile:
         raise InputError(f"{where}: there is no dtype {dtype!r}. Choose from: {', '.join(get_args(Dtype))}.")
     if "engines" in document:
         document["engines"] = as_list(document["engines"])
-    sources = {label: task_path(source, folder) for label, source in tasks.items()}
+    sources = {label: _task(task, folder, f"{where}, [tasks], {label}") for label, task in tasks.items()}
     groups: list[Group] = []
     counter = itertools.count(1)
     for number, table in enumerate(tables, 1):
         groups += _groups({"dtype": dtype} | table, sources, folder, counter, f"{where}, group {number}")
     _refuse_repeats([(group.label, group.task) for group in groups], f"{where} has two groups")
+    check_rules(groups, where)
     swept = frozenset(key for table in tables for row in table["rows"] for key in row.get("sweep", ()))
     return StudyFile(Study(convert(document, Settings, where), tuple(groups)), slurm, swept)
 
@@ -88,7 +91,21 @@ def _without_settings(tasks: object, where: str) -> object:
     return tasks
 
 
-def _groups(table: Table, sources: dict[str, str], folder: Path, counter: Iterator[int], where: str) -> Iterator[Group]:
+def _task(task: str | Table, folder: Path, where: str) -> Table:
+    """The fields that it gives to a group."""
+    table = {"source": task} if isinstance(task, str) else dict(task)
+    if "source" not in table:
+        raise InputError(f"{where} has no source. Add one; a label with a dot needs quotes around it.")
+    check_keys(table, _TASK_KEYS, where)
+    for key, resolve in (("source", task_path), ("rule", code_path)):
+        if key in table:
+            table[key] = resolve(convert(table[key], str, f"{where}, {key}"), folder)
+    return table
+
+
+def _groups(
+    table: Table, sources: dict[str, Table], folder: Path, counter: Iterator[int], where: str
+) -> Iterator[Group]:
     """One for each of the table's tasks that any of its rows runs. `counter` counts the whole study's rows."""
     _check_keys(table, _GROUP_KEYS, where)
     row_tables = convert(table.pop("rows", []), list[Table], f"{where}, rows")
@@ -104,7 +121,7 @@ def _groups(table: Table, sources: dict[str, str], folder: Path, counter: Iterat
                     raise InputError(f"{place} takes the study past {MAX_ROWS:,} rows. Split it into several.")
                 rows[task].append(swept)
     for task in filter(rows.get, rows):
-        fields = {"label": "", **table, "task": task, "source": sources[task], "rows": rows[task]}
+        fields = {"label": "", **table, "task": task, **sources[task], "rows": rows[task]}
         group = convert(fields, Group, where)
         labels = [row.label for row in group.rows]
         _refuse_repeats([(label, task) for label in labels], f"{where} has two rows")
@@ -145,7 +162,7 @@ def _swept_rows(table: Table, task: str, folder: Path, where: str) -> Iterator[R
                 "series": _fill(label, {"task": task}),
                 "label": f"{filled['label']} ({unnamed})" if unnamed else filled["label"],
             }
-        for key, resolve in (("model", model_path), ("base", model_path), ("method", method_path)):
+        for key, resolve in (("model", model_path), ("base", model_path), ("method", code_path), ("rule", code_path)):
             if isinstance(filled.get(key), str):
                 filled[key] = resolve(filled[key], folder)
         yield convert(filled, Row, where)

@@ -13,7 +13,8 @@ from icot_perf.errors import InputError
 from icot_perf.records.study import METHOD_SETTINGS, Group, Row, Settings, Study
 from icot_perf.studies.checks import check_keys, convert, convert_values
 from icot_perf.studies.files import StudyFile, read_study
-from icot_perf.studies.paths import method_path, model_path, task_path
+from icot_perf.studies.paths import code_path, model_path, task_path
+from icot_perf.tasks.answers import known_rule
 from icot_perf.tasks.sources import task_label
 from icot_perf.text import suggestion
 
@@ -28,7 +29,9 @@ class Options(TypedDict, total=False):
 
     model: Annotated[Name | None, Option(help="A folder, a weight file, a hub id or random:SHAPE.")]
     baseline: Annotated[Name | None, Option(help="The No-CoT checkpoint that Speed is divided by.")]
-    task: Annotated[Name | None, Option(help="mult:K, gsm8k, synthetic:P:G or a file.")]
+    task: Annotated[Name | None, Option(help="A file, mult:K, gsm8k, hub:ID or synthetic:P:G.")]
+    question: Annotated[str | None, Option(help="A template over the task's columns, as '{Body} {Question}'.")]
+    answer: Annotated[str | None, Option(help="The same for the answer, as '{lSolutions.0}'.")]
     method: Annotated[
         str | None, Option(help="icot-si (default), no-cot, explicit-cot, icot-kd, coconut, codi, pause, chat, ...")
     ]
@@ -43,7 +46,7 @@ class Options(TypedDict, total=False):
     timing_only: Annotated[bool | None, Option("--timing-only", help="Generate the gold's length; no accuracy.")]
     base: Annotated[Name | None, BASE]
     max_new_tokens: Annotated[int | None, Option(help="The cap on generated tokens. Default: the method's.")]
-    rule: Annotated[str | None, Option(help="exact or numeric. Default: the method's.")]
+    rule: Annotated[str | None, Option(help="exact, numeric, math, choice or FILE.py:FUNCTION.")]
     latents: Annotated[int | None, Option(help="How many latent or pause tokens.")]
     lora_alpha: Annotated[float | None, Option(help="CODI's LoRA alpha.")]
     pause_token: Annotated[str | int | None, Option(help="The pause token, as text or as an id.")]
@@ -62,7 +65,15 @@ class Options(TypedDict, total=False):
 
 
 _OF_ONE_ROW = ("method", "prompt", "marker", "eos_count")
-_OF_THE_PAIR = ("model", "baseline", "task", *_OF_ONE_ROW, *(f"baseline_{key}" for key in _OF_ONE_ROW))
+_OF_THE_PAIR = (
+    "model",
+    "baseline",
+    "task",
+    "question",
+    "answer",
+    *_OF_ONE_ROW,
+    *(f"baseline_{key}" for key in _OF_ONE_ROW),
+)
 _OF_EVERY_ROW = ("base", "max_new_tokens", "rule", "timing_only")
 _LAUNCHERS = ("local", "slurm")
 _WHERE = "The options"
@@ -114,12 +125,13 @@ def _pair(given: dict[str, Any]) -> Study:
     elif own:
         raise InputError(f"{_flag('baseline_' + next(iter(own)))} needs --baseline. Give one, or remove the flag.")
     source, baseline = task_path(given["task"], Path.cwd()), "baseline" if "baseline" in given else None
-    return Study(Settings(), (Group("", task_label(given["task"]) or "task", source, tuple(rows), baseline),))
+    group = Group("", task_label(given["task"]) or "task", source, tuple(rows), baseline)
+    return Study(Settings(), (_changed(group, {key: given.get(key) for key in ("question", "answer")}),))
 
 
 def _row(label: str, model: object, fields: dict[str, Any]) -> Row:
     row = convert({"label": label, "model": model} | fields, Row, f"{_WHERE} of the {label}")
-    return _changed(row, {"model": model_path(row.model, Path.cwd()), "method": method_path(row.method, Path.cwd())})
+    return _changed(row, {"model": model_path(row.model, Path.cwd()), "method": code_path(row.method, Path.cwd())})
 
 
 def _overridden(study: Study, given: dict[str, Any]) -> Study:
@@ -127,6 +139,8 @@ def _overridden(study: Study, given: dict[str, Any]) -> Study:
         given["engines"] = [given["engines"]]
     if isinstance(given.get("base"), str):
         given["base"] = model_path(given["base"], Path.cwd())
+    if isinstance(given.get("rule"), str):
+        given["rule"] = code_path(known_rule(given["rule"]), Path.cwd())
     rows = [row for group in study.groups for row in group.rows]
     for key in (key for key in METHOD_SETTINGS if key in given):
         if not any(key in _method(row).takes for row in rows):
@@ -136,7 +150,8 @@ def _overridden(study: Study, given: dict[str, Any]) -> Study:
     groups = []
     for group in study.groups:
         changes = {"rows": tuple(_overridden_row(row, row.label == group.baseline, given) for row in group.rows)}
-        groups.append(_changed(group, changes | {"dtype": given.get("dtype", group.dtype)}))
+        limit = None if "limit" in given else group.limit
+        groups.append(_changed(group, changes | {"dtype": given.get("dtype", group.dtype), "limit": limit}))
     settings = _changed(study.settings, {key: given[key] for key in Settings.__struct_fields__ if key in given})
     return Study(settings, tuple(groups))
 

@@ -4,11 +4,11 @@ import os
 from pathlib import Path
 
 from icot_perf.errors import InputError
-from icot_perf.tasks.sources import is_named
+from icot_perf.tasks.sources import named
 
 
 def task_path(source: str, folder: Path) -> str:
-    return source.strip().lower() if is_named(source) else _absolute(source, folder)
+    return named(source) or _absolute(source, folder)
 
 
 def model_path(name: str, folder: Path) -> str:
@@ -18,7 +18,8 @@ def model_path(name: str, folder: Path) -> str:
     return _absolute(name, folder) if name and is_path else name
 
 
-def method_path(name: str, folder: Path) -> str:
+def code_path(name: str, folder: Path) -> str:
+    """Of a method or a rule, which may be `FILE.py:NAME`."""
     file, _, attribute = name.rpartition(":")
     return f"{_absolute(file, folder)}:{attribute}" if file.endswith(".py") else name
 

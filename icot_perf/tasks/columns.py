@@ -1,5 +1,6 @@
 """A table's column as text, with the marks that spreadsheets and pandas leave on numbers undone or refused."""
 
+import math
 import re
 from collections.abc import Sequence
 
@@ -9,7 +10,7 @@ from icot_perf.tasks.tables import Row
 
 _MONTH = "(?:Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)"
 _ANY_TABLE = {
-    "a number that a spreadsheet or pandas has shortened": r"-?\d(?:[.,]\d+)?[eE][+-]\d\d+",
+    "a number that a spreadsheet or pandas has shortened": r"-?\d(?:[.,]\d+)?(?:[eE]\+|E-)\d\d+",
     "a failed or missing value": r"#(?:DIV/0|VALUE|REF|NUM|NAME|NULL)[!?]|<NA>|(?i:#?n/a|nan|-?inf(?:inity)?)",
     "a number with a typographic minus, space or digit": (
         r"(?=.*\d)(?=.*[−–\u00a0\u202f\uff10-\uff19])[-−–]?[\d.,\s]+"
@@ -34,7 +35,7 @@ _DECIMAL = re.compile(r"-?\d+\.\d+")
 
 
 def cell_text(row: Row, name: str, value: object) -> str:
-    text = as_text(value, f"{row.place}: the {name}")
+    text = str(value).lower() if isinstance(value, bool) else as_text(value, f"{row.place}: the {name}")
     try:
         text.encode()
     except UnicodeEncodeError as error:
@@ -43,12 +44,16 @@ def cell_text(row: Row, name: str, value: object) -> str:
     return text
 
 
-def gold_column(rows: Sequence[Row], name: str, *, by_value: bool = False) -> list[str]:
+def gold_column(rows: Sequence[Row], values: Sequence[object], name: str, *, by_value: bool) -> list[str]:
     """A gold that may not be what its author wrote is refused: it would count a right answer as wrong.
 
     `by_value` says that numbers will be compared by value, so that needless decimals do no harm.
     """
-    texts = [cell_text(row, name, row.cells[name]).strip() for row in rows]
+    if by_value:  # a float too large for its last digits to be real is then matched as one: GSM-Hard has such golds
+        values = [
+            f"{value:.4f}" if type(value) is float and 2**53 <= abs(value) < math.inf else value for value in values
+        ]
+    texts = [cell_text(row, name, value).strip() for row, value in zip(rows, values, strict=True)]
     untyped = bool(rows[0].delimiter)
     all_floats = all(map(_WHOLE_FLOAT.fullmatch, texts))
     if untyped and all_floats:
@@ -62,9 +67,9 @@ def gold_column(rows: Sequence[Row], name: str, *, by_value: bool = False) -> li
     return texts
 
 
-def output_column(rows: Sequence[Row], name: str, *, by_value: bool) -> list[str]:
+def output_column(rows: Sequence[Row], values: Sequence[object], name: str, *, by_value: bool) -> list[str]:
     """A model may write anything, so only a CSV column that holds nothing but numbers is suspected of damage."""
-    texts = [cell_text(row, name, row.cells[name]) for row in rows]
+    texts = [cell_text(row, name, value) for row, value in zip(rows, values, strict=True)]
     filled = [(row, text.strip()) for row, text in zip(rows, texts, strict=True) if text.strip()]
     if not rows[0].delimiter or not all(re.fullmatch(r"-?\d[\d.,]*(?:[eE][+-]\d+)?", text) for _, text in filled):
         return texts

@@ -18,6 +18,8 @@ class Task(Record, frozen=True):
     examples: tuple[Example, ...]
     generated: bool = False
     lengths: tuple[int, int] | None = None  # prompt and generated tokens of a task that has ids in place of text
+    rule: str | None = None  # that of its layout, if it has one
+    notes: tuple[str, ...] = ()  # sentences that every table must carry
 
     def sha256(self) -> str:
         """Names the problems and their order, whatever kind of file they came in."""

@@ -1,33 +1,51 @@
-"""GSM8K's test split from the Hugging Face hub."""
+"""A split of a data set on the Hugging Face hub."""
 
 import logging
+import re
+from typing import NamedTuple
 
 from icot_perf.errors import InputError
-from icot_perf.tasks.examples import Example
-from icot_perf.tasks.files import CHAIN_COLUMNS, COLUMNS, table_examples
-from icot_perf.tasks.tables import select_rows
+from icot_perf.tasks.tables import Row, arrow_rows, check_count, filled_rows
 
-GSM8K = "openai/gsm8k"
-
-_REMEDY = "or give a copy as the task: OpenAI's test.jsonl, the hub's Parquet file, or the paper's text file."
+PREFIX = "hub:"
+_NAME = re.compile(r"hub:(\w[\w.-]*(?:/\w[\w.-]*)?)(?:@([\w./-]+))?(?::([^:]*))?(?::([^:]+))?", re.IGNORECASE)
 
 
-def gsm8k_examples() -> list[Example]:
+class Split(NamedTuple):
+    id: str
+    revision: str | None
+    config: str | None
+    split: str
+
+
+def parse_split(source: str) -> Split:
+    """`hub:ID[@REVISION][:CONFIG[:SPLIT]]`, or `gsm8k[@REVISION]`."""
+    source = re.sub(r"(?i)\Agsm8k(@.*|)\Z", r"hub:openai/gsm8k\1:main", source)
+    if not (match := _NAME.fullmatch(source)):
+        raise InputError(
+            f"There is no task {source!r}. Write hub:ID@REVISION:CONFIG:SPLIT; all but ID may be left out."
+        )
+    return Split(match[1], match[2], match[3] or None, match[4] or "test")
+
+
+def hub_rows(source: str) -> list[Row]:
+    name, remedy = parse_split(source), "or give a copy as the task, such as its test.jsonl or the hub's Parquet file."
     try:
         import datasets
     except ImportError as error:
-        raise InputError(f"The task gsm8k needs the `datasets` package ({error}). Install it, {_REMEDY}") from error
+        raise InputError(f"The task {source} needs the `datasets` package ({error}). Install it, {remedy}") from error
     logger = logging.getLogger("huggingface_hub")
     level = logger.level
     logger.setLevel(logging.ERROR)  # without a network, its retries would bury our message in warnings
     try:
-        split = datasets.load_dataset(GSM8K, "main", split="test")
+        split = datasets.load_dataset(name.id, name.config, split=name.split, revision=name.revision)
     except Exception as error:  # datasets, huggingface_hub and its HTTP client share no base class
-        cause = str(error).strip().partition("\n")[0] or type(error).__name__
+        cause = " ".join(str(error).split())[:300] or type(error).__name__
         raise InputError(
-            f"{GSM8K} could not be loaded from the hub. Check the connection, {_REMEDY} (`datasets` says: {cause})"
+            f"{name.id} could not be loaded from the hub. Check the name and the connection, {remedy} "
+            f"(`datasets` says: {cause})"
         ) from error
     finally:
         logger.setLevel(level)
-    found = ((f"gsm8k, row {number}", list(row.items())) for number, row in enumerate(split, 1))
-    return table_examples(select_rows(GSM8K, found, COLUMNS, CHAIN_COLUMNS))
+    check_count(source, len(split))
+    return filled_rows(source, arrow_rows(source, split.with_format("arrow")[:]))

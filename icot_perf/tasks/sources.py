@@ -5,43 +5,55 @@ import re
 from itertools import islice
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from icot_perf.errors import InputError
+from icot_perf.tasks.doubts import odd_rows
 from icot_perf.tasks.examples import Example, Task
-from icot_perf.tasks.files import read_examples
-from icot_perf.tasks.hub import gsm8k_examples
+from icot_perf.tasks.files import read_task, refuse_templates
+from icot_perf.tasks.hub import PREFIX, hub_rows
+from icot_perf.tasks.layouts import Templates
 from icot_perf.tasks.multiplication import multiplication_example, operand_pairs
+from icot_perf.tasks.table_tasks import table_task
 from icot_perf.tasks.tables import MAX_ROWS
 
-__all__ = ["is_named", "load_task", "task_label"]
+__all__ = ["load_task", "named", "task_label"]
 
 GENERATED_EXAMPLES = 1000
 MAX_SYNTHETIC_TOKENS = 1_000_000
 
 
-def load_task(source: str, *, limit: int | None = None, seed: int = 0) -> Task:
+def load_task(
+    source: str, *, limit: int | None = None, seed: int = 0, question: str | None = None, answer: str | None = None
+) -> Task:
     """The first `limit` examples of a source, all of which is checked. `seed` chooses the problems of `mult:K`."""
     if limit is not None and not 1 <= limit <= MAX_ROWS:
         raise InputError(f"The limit is {limit}. Give a number of examples from 1 to {MAX_ROWS:,}.")
-    if not is_named(source):
-        return Task(tuple(read_examples(_task_file(source))[:limit]))
-    name = source.strip().lower()
-    if name == "gsm8k":
-        return Task(tuple(gsm8k_examples()[:limit]))
-    if name.startswith("mult:"):
-        return _multiplication(name, limit or GENERATED_EXAMPLES, seed)
-    return _synthetic(name, limit or GENERATED_EXAMPLES)
+    own, name = Templates(question, answer), named(source)
+    if name and name.startswith(("mult:", "synthetic:")):
+        refuse_templates(own, name)
+        count = limit or GENERATED_EXAMPLES
+        return _multiplication(name, count, seed) if name.startswith("mult:") else _synthetic(name, count)
+    task = table_task(hub_rows(name), own) if name else read_task(_task_file(source), own)
+    examples = task.examples[:limit]
+    if not any(example.chain for example in task.examples):  # explicit CoT must not be timed as if it wrote nothing
+        examples = tuple(replace(example, chain=None) for example in examples)
+    return replace(task, examples=examples, notes=(*task.notes, *odd_rows(examples)))
 
 
-def is_named(source: str) -> bool:
-    """Whether the source is not a file. A misspelt `mult:x` counts, so that its message is about the name."""
-    return bool(re.fullmatch(r"gsm8k|(?:mult|synthetic):(?!.*\.[a-z]+$)[^/]*", source.strip().lower()))
+def named(source: str) -> str | None:
+    """The name in its one spelling, or None for a file. A misspelt `mult:x` counts, and is refused as a name."""
+    name = source.strip()
+    if hub := re.fullmatch(r"(hub:|gsm8k(?=@|$))(.*)", name, re.IGNORECASE):
+        return hub[1].lower() + hub[2]
+    return name.lower() if re.fullmatch(r"(?:mult|synthetic):(?!.*\.[a-z]+$)[^/]*", name.lower()) else None
 
 
 def task_label(source: str) -> str:
     """A file that is named for its split alone, as the paper's are, is told from others by its folder."""
-    if is_named(source):
-        return source.strip().lower()
-    path = Path(source)
+    if name := named(source):
+        return re.sub(r"@[^:]*", "", name.removeprefix(PREFIX)).replace("::", ":")
+    path = Path(source.removesuffix(".gz"))
     is_split = re.fullmatch(r"(?:test|train|valid|validation|dev)(?:_bigbench)?", path.stem)
     return f"{path.parent.name}/{path.stem}" if is_split and path.parent.name else path.stem
 
@@ -50,7 +62,7 @@ def _task_file(source: str) -> Path:
     path = Path(os.path.expanduser(source))  # noqa: PTH111 (Path.expanduser raises on "~$book.csv")
     if not os.path.isfile(path):  # noqa: PTH113 (Path.is_file raises on a name that is too long)
         found = "a folder" if os.path.isdir(path) else "not a file that exists"  # noqa: PTH112
-        raise InputError(f"The task {source!r} is {found}. Give a file, mult:K, gsm8k or synthetic:P:G.")
+        raise InputError(f"The task {source!r} is {found}. Give a file, mult:K, gsm8k, hub:ID or synthetic:P:G.")
     return path
 
 

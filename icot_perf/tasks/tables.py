@@ -1,91 +1,61 @@
-"""Rows of named cells from JSON Lines, JSON, CSV, TSV and Parquet files."""
+"""Rows of named cells from JSON Lines, JSON, CSV, TSV and Parquet files. Names are held in lower case."""
 
 import csv
 import io
+import itertools
 import json
 import math
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import suppress
 from decimal import Decimal
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from icot_perf.errors import InputError
+from icot_perf.tasks.text_files import check_size, format_suffix, read_bytes, read_text
 
-MAX_BYTES = 256 * 2**20
 MAX_ROWS = 1_000_000
 TABLE_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
+TWICE = object()  # the value under a name that a row has twice
 
+_TITLE_LINES = 20
 _JSON_SPACE = re.compile(r"[\s\ufeff]*")  # files joined with `cat` keep their byte-order marks
-_JSON_COMMA = re.compile(r"[\s,]*")
+
+IsHeader = Callable[[Collection[str]], bool]  # whether these are the columns that the caller can use
 
 
 class Row(NamedTuple):
     place: str  # "test.csv, line 7"
-    cells: dict[str, object]  # the columns that were asked for, by lower-case name
+    cells: dict[str, Any]
     delimiter: str = ""  # of a CSV or TSV file, whose cells do not say whether they are text or numbers
+    may_be_cut: bool = False  # it is such a file's last line, and has no line end
 
 
-class _Object(NamedTuple):
-    """A JSON object, with any repeated key still in it."""
-
-    pairs: Sequence[tuple[str, object]]
-
-
-_Found = tuple[str, Sequence[tuple[str, object]]]  # a place and its named cells
-
-
-def read_table(path: Path, required: Sequence[str], optional: Sequence[str] = ()) -> list[Row]:
+def read_table(path: Path, is_header: IsHeader) -> list[Row]:
     """Every row that holds anything. The suffix names the format."""
-    suffix, delimiter = path.suffix.lower(), ""
-    if suffix not in TABLE_SUFFIXES:
+    if (suffix := format_suffix(path)) not in TABLE_SUFFIXES:
         raise InputError(f"{path} does not end in one of {', '.join(TABLE_SUFFIXES)}. Save or rename it as one.")
     if suffix == ".parquet":
-        found = _parquet_rows(path)
-    elif suffix in (".csv", ".tsv"):
-        text = re.sub(r"\Asep=.\n", "\n", read_text(path))  # Excel's hint; the header tells as much
-        delimiter = _delimiter(path, text, required)
-        found = _csv_rows(path, text, delimiter, required)
-    else:
-        found = _json_rows(path)
-    return select_rows(str(path), found, required, optional, delimiter)
+        return filled_rows(str(path), _parquet_rows(path))
+    return filled_rows(str(path), (_csv_rows if suffix in (".csv", ".tsv") else _json_rows)(path, is_header))
 
 
-def select_rows(
-    source: str, found: Iterable[_Found], required: Sequence[str], optional: Sequence[str], delimiter: str = ""
-) -> list[Row]:
+def filled_rows(source: str, found: Iterable[Row]) -> list[Row]:
     rows = []
-    for place, pairs in found:
+    for row in found:
         # pandas numbers even an empty row, in a column without a name.
-        if not all(is_blank(value) or (not name and str(value).isdigit()) for name, value in pairs):
-            rows.append(Row(place, _cells(place, pairs, required, optional), delimiter))
+        if not all(is_blank(value) or (not name and str(value).isdigit()) for name, value in row.cells.items()):
+            rows.append(row)
             check_count(source, len(rows))
     if not rows:
         raise InputError(f"{source} has no rows. Give a file with at least one.")
     return rows
 
 
-def read_text(path: Path) -> str:
-    """With every kind of line end as "\\n"."""
-    try:
-        _check_size(path, path.stat().st_size)
-        text = path.read_text(encoding="utf-8-sig")
-    except OSError as error:
-        raise InputError(f"{path} cannot be read: {error.strerror}. Check the path.") from error
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{path}, line {line}: the text is not UTF-8. Save the file as UTF-8.") from error
-    if "\0" in text:
-        line = text.count("\n", 0, text.index("\0")) + 1
-        raise InputError(f"{path}, line {line}: a NUL byte, so this is not UTF-8 text. Save the file as UTF-8.")
-    return text
-
-
 def is_blank(value: object) -> bool:
-    if isinstance(value, str):
-        return not value.strip()
-    if isinstance(value, list):
-        return not value
+    if isinstance(value, str | list):
+        return not (value.strip() if isinstance(value, str) else value)
     return value is None or (isinstance(value, float) and math.isnan(value))
 
 
@@ -94,109 +64,73 @@ def check_count(source: str, count: int) -> None:
         raise InputError(f"{source} has more than {MAX_ROWS:,} rows, the limit. Give a part of it.")
 
 
-def _check_size(path: Path, size: int) -> None:
-    if size > MAX_BYTES:
-        raise InputError(f"{path} holds {size:,} bytes, over the limit of {MAX_BYTES // 2**20} MiB. Give a part of it.")
-
-
-def _key(name: str) -> str:
+def column_name(name: str) -> str:
     return name.lstrip("\ufeff").strip().lower()
 
 
-def _cells(
-    place: str, pairs: Sequence[tuple[str, object]], required: Sequence[str], optional: Sequence[str]
-) -> dict[str, object]:
-    cells: dict[str, object] = {}
+def named(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    cells: dict[str, Any] = {}
     for name, value in pairs:
-        if (key := _key(name)) in cells:
-            raise InputError(f"{place}: {key!r} is given twice (letter case does not count). Keep one.")
-        if key in required or key in optional:
-            if isinstance(value, _Object):
-                raise InputError(
-                    f"{place}: {name!r} holds an object. Give one object for each row, with text or a number "
-                    'under each key (in pandas, orient="records").'
-                )
-            cells[key] = value
-    for key in required:
-        if key not in cells:
-            names = ", ".join(repr(name[:40]) for name, _ in pairs[:12])
-            raise InputError(f"{place}: there is no {key!r} among {names}. Each row needs {' and '.join(required)}.")
+        key = column_name(name)
+        cells[key] = TWICE if key and key in cells else value
     return cells
 
 
-def _json_rows(path: Path) -> Iterator[_Found]:
+def _json_rows(path: Path, is_header: IsHeader) -> Iterator[Row]:
     """Objects one after another, or in an array: `datasets` and pandas write either under both suffixes."""
-    text = read_text(path)
-    decoder = json.JSONDecoder(object_pairs_hook=_Object, parse_int=Decimal)  # int() has a limit on digits
-    line, counted = 1, 0
-    try:
-        for start, item, value in _json_values(text, decoder):
-            line, counted = line + text.count("\n", counted, start), start
-            place = f"{path}, line {line}" + (f" (item {item})" if item else "")
-            if not isinstance(value, _Object):
-                raise InputError(f"{place}: {text[start : start + 30]!r} is not an object. Write each row as {{...}}.")
-            yield place, value.pairs
-    except json.JSONDecodeError as error:
-        near = text[error.pos : error.pos + 40].partition("\n")[0]
-        raise InputError(
-            f"{path}, line {error.lineno}: not valid JSON at {near!r} ({error.msg}). Look for a row that was cut "
-            "short, a comment, single quotes, or a comma too many or too few."
-        ) from error
-    except RecursionError as error:
-        raise InputError(f"{path}: the JSON at or after line {line} is nested too deeply. Give flat rows.") from error
+    for line, value in _json_values(path):
+        items = _rows_inside(value, is_header) if isinstance(value, dict) else value
+        for number, item in enumerate(items, 1) if isinstance(items, list) else [(0, value)]:
+            place = f"{path}, item {number}" if number else f"{path}, line {line}"
+            if not isinstance(item, dict):
+                raise InputError(f"{place}: {item!r:.30} is not an object. Write each row as {{...}}.")
+            yield Row(place, item)
 
 
-def _json_values(text: str, decoder: json.JSONDecoder) -> Iterator[tuple[int, int | None, object]]:
-    """Each row's offset, its number if it is in an array, and its value."""
-    end = 0
-    while (start := _skip(_JSON_SPACE, text, end)) < len(text):
+def _json_values(path: Path) -> Iterator[tuple[int, Any]]:
+    """Each with the line that it starts on."""
+    text, line, start, end = read_text(path), 1, 0, 0
+    decoder = json.JSONDecoder(object_pairs_hook=named, parse_int=Decimal)  # int() has a limit on digits
+    while (space := _JSON_SPACE.match(text, end)) and space.end() < len(text):
+        line, start = line + text.count("\n", start, space.end()), space.end()
         try:
             value, end = decoder.raw_decode(text, start)
         except json.JSONDecodeError as error:
             # A row that was cut short is noticed only on the next line; point at the row itself.
-            at = start if text[start] == "{" else error.pos
-            raise json.JSONDecodeError(error.msg.removesuffix(" at"), text, at) from error
-        if not isinstance(value, list):
-            yield start, None, value
-            continue
-        position = start + 1
-        for item, element in enumerate(value, 1):
-            position = _skip(_JSON_COMMA, text, position)
-            yield position, item, element
-            position = decoder.raw_decode(text, position)[1]
+            at = line if text.startswith('{"', start) and error.lineno <= line + 1 else error.lineno
+            raise InputError(
+                f"{path}, line {at}: not valid JSON ({error.msg.removesuffix(' at')}). Look for a row that was cut "
+                "short, a comment, single quotes, or a comma too many or too few."
+            ) from error
+        except RecursionError as error:
+            raise InputError(f"{path}: the JSON from line {line} on is nested too deeply. Give flat rows.") from error
+        yield line, value
 
 
-def _skip(pattern: re.Pattern[str], text: str, position: int) -> int:
-    return match.end() if (match := pattern.match(text, position)) else position
+def _rows_inside(table: dict[str, Any], is_header: IsHeader) -> list[Any] | None:
+    """If the object is a whole table: pandas' columns by row number, or rows under one key."""
+    columns = list(table.values())
+    if columns and all(isinstance(one, dict) and one.keys() == columns[0].keys() for one in columns):
+        numbers = list(columns[0])
+        if all(map(str.isdigit, numbers)):
+            return [{name: column[number] for name, column in table.items()} for number in numbers]
+    lists = [one for one in columns if isinstance(one, list) and one and isinstance(one[0], dict)]
+    is_wrapper = len(lists) == 1 and not is_header(table) and (len(table) == 1 or is_header(lists[0][0]))
+    return lists[0] if is_wrapper else None
 
 
-def _delimiter(path: Path, text: str, required: Sequence[str]) -> str:
-    """The one under which the first row names the required columns."""
-    if not (first := re.search(r'[^\s,;"]', text)):
-        return ","
-    start = text.rfind("\n", 0, first.start()) + 1
-    header = text[start : start + 100_000]
-    for delimiter in ",;\t":
-        if set(required) <= set(
-            map(_key, next(csv.reader(io.StringIO(header), delimiter=delimiter, skipinitialspace=True)))
-        ):
-            return delimiter
-    line, shown = text.count("\n", 0, start) + 1, header.partition("\n")[0][:80]
-    raise InputError(
-        f"{path}, line {line}: {shown!r} does not name the columns {' and '.join(required)}. "
-        "Start the file with a header that does, separated by commas, semicolons or tabs."
-    )
-
-
-def _csv_rows(path: Path, text: str, delimiter: str, required: Sequence[str]) -> Iterator[_Found]:
+def _csv_rows(path: Path, is_header: IsHeader) -> Iterator[Row]:
+    text = re.sub(r"\Asep=.\n", "\n", read_text(path))  # Excel's hint; the header tells as much
+    skipped, delimiter = _find_header(text, is_header)
     header: list[str] = []
-    for place, cells in _csv_records(path, text, delimiter):
+    last_line = 0 if text.rstrip(" ").endswith(("\n", '"')) else text.count("\n") + 1
+    for line, cells in _csv_records(path, text, skipped, delimiter):
+        place = f"{path}, line {line}"
         if not header:
-            header = [_key(cell) for cell in cells]
-            _cells(place, list(zip(header, cells, strict=True)), required, ())
+            header = list(map(column_name, cells))
             while not header[-1]:
                 header.pop()
-        elif set(required) <= set(map(_key, cells)):
+        elif set(header) <= {"", *map(column_name, cells)}:
             raise InputError(f"{place}: the header is repeated. Remove this line.")
         elif len(cells) < len(header) or not all(map(is_blank, cells[len(header) :])):
             raise InputError(
@@ -204,42 +138,62 @@ def _csv_rows(path: Path, text: str, delimiter: str, required: Sequence[str]) ->
                 f"column, give one cell for each, and put a cell that holds {delimiter!r} in double quotes."
             )
         else:
-            yield place, list(zip(header, cells, strict=False))
+            yield Row(place, named(zip(header, cells, strict=False)), delimiter, may_be_cut=line == last_line)
 
 
-def _csv_records(path: Path, text: str, delimiter: str) -> Iterator[tuple[str, list[str]]]:
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)
-    line = 1
+def _find_header(text: str, is_header: IsHeader) -> tuple[int, str]:
+    """The lines above it, such as a title, and its delimiter. With no usable one, the first that has most cells."""
+    found = []
+    for (number, line), delimiter in itertools.product(enumerate(text.split("\n", 500)[:500]), ",;\t"):
+        with suppress(csv.Error):
+            cells = next(csv.reader([line[:100_000]], delimiter=delimiter, skipinitialspace=True), [])
+            names = list(filter(None, map(column_name, cells)))
+            if is_header(names):
+                return number, delimiter
+            found += [(-len(names), number, delimiter)] * bool(names)
+        if len(found) > 3 * _TITLE_LINES:
+            break
+    return min(found, default=(0, 0, ","))[1:]
+
+
+def _csv_records(path: Path, text: str, skipped: int, delimiter: str) -> Iterator[tuple[int, list[str]]]:
+    lines = itertools.islice(io.StringIO(text), skipped, None)
+    reader, line = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True), skipped + 1
     try:
         for cells in reader:
             if not all(map(is_blank, cells)):
-                yield f"{path}, line {line}", cells
-            line = reader.line_num + 1
+                yield line, cells
+            line = skipped + reader.line_num + 1
     except csv.Error as error:
         raise InputError(
             f"{path}, line {line}: not valid CSV ({error}). Close each quoted cell, and double any quote inside it."
         ) from error
 
 
-def _parquet_rows(path: Path) -> Iterator[_Found]:
-    import numpy as np
+def _parquet_rows(path: Path) -> Iterator[Row]:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
     try:
-        with path.open("rb") as stream, pq.ParquetFile(stream) as file:
+        with pq.ParquetFile(pa.BufferReader(read_bytes(path))) as file:
             check_count(str(path), file.metadata.num_rows)
-            _check_size(path, sum(file.metadata.row_group(i).total_byte_size for i in range(file.num_row_groups)))
-            table = file.read()
-        columns = [column.to_pylist() for column in table.columns]
+            check_size(path, sum(file.metadata.row_group(i).total_byte_size for i in range(file.num_row_groups)))
+            yield from arrow_rows(str(path), file.read())
     except InputError:
         raise
     except (OSError, ValueError, OverflowError, pa.ArrowException) as error:
         raise InputError(f"{path} cannot be read as Parquet: {error}. Check the path, or save it again.") from error
+
+
+def arrow_rows(source: str, table: Any) -> Iterator[Row]:
+    import numpy as np
+    import pyarrow as pa
+
+    columns = [column.to_pylist() for column in table.columns]
     for index, kind in enumerate(table.schema.types):
         if pa.types.is_floating(kind) and kind.bit_width < 64:  # the width decides which digits are real
             narrow = np.dtype(f"float{kind.bit_width}").type
             columns[index] = [None if is_blank(value) else narrow(value) for value in columns[index]]
     names = ["" if name.startswith("__index_level_") else name for name in table.column_names]  # pandas' row labels
     for number, values in enumerate(zip(*columns, strict=True), 1):
-        yield f"{path}, row {number}", list(zip(names, values, strict=True))
+        yield Row(f"{source}, row {number}", named(zip(names, values, strict=True)))

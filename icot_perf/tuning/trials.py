@@ -51,12 +51,12 @@ def tune_modes(subject: Subject, modes: Sequence[bool], budget_s: float) -> Iter
     with closing(Compilers(10 * major + minor)) as compilers, open_device(subject.device):
         for shape, pdl in ((shape, pdl) for shape in shapes.values() for pdl in modes):
             share = 1 if len(modes) == 1 else _SHARE_OF_PDL if pdl else 1 - _SHARE_OF_PDL
-            in_time = _for_seconds(budget_s * share / len(shapes))
             checkpoint = stand_in(shape)
             notify(f"Tuning {checkpoint.network.shape} with PDL {'on' if pdl else 'off'}.")
             start = known_tiles(Candidate("triton", pdl), checkpoint.networks, subject.dtype, subject.device)
             trials = CardTrials(checkpoint, subject.dtype, subject.device, pdl, compilers)
             trials.require_sound(start)
+            in_time = _for_seconds(budget_s * share / len(shapes))
             entries, converged = search(trials, start, pdl, in_time, notify)
             compilers.drop_waiting()
             kept = keep_tiles(card, pdl, entries)

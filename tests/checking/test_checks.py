@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 import torch
 
-from icot_perf import InputError, store
+from icot_perf import InputError, RunError, store
 from icot_perf.check import check
 from icot_perf.checking import checks
 from icot_perf.engines import ENGINES
@@ -59,7 +59,7 @@ def script_trials(monkeypatch, speeds):
         tried.extend(str(choice.taken) for choice in choices)
         found = [(choice.taken, speeds[str(choice.taken)]) for choice in choices]
         return [
-            Trial(one.engine, one.pdl, False, speed)
+            Trial(one.engine, one.pdl, False, speed, may_pass="memory" in speed or "busy" in speed)
             if isinstance(speed, str)
             else Trial(one.engine, one.pdl, True, examples_per_s=speed)
             for one, speed in found
@@ -135,6 +135,18 @@ def test_all_rows_take_the_fastest_that_passed(changes, options, taken, tried, m
     profile(model=model, baseline=model, out=tmp_path / "run", **OPTIONS | options)
     assert [row.choice.taken for row in store.read_manifest(tmp_path / "run").turns[0].rows] == [taken] * 2
     assert len(trials) == tried
+
+
+def test_a_named_engine_that_failed_its_check_is_not_run(model, tmp_path, monkeypatch):
+    script_trials(monkeypatch, SPEEDS | dict.fromkeys(["triton", "triton with PDL"], "it hung"))
+    with pytest.raises(RunError, match=r"it hung\. Try --engine compiled"):
+        profile(model=model, engines="triton", out=tmp_path / "run", **OPTIONS)
+
+
+def test_an_architecture_that_only_hf_runs_is_checked_too(tmp_path):
+    sizes = {"hidden_size": 32, "intermediate_size": 40, "num_attention_heads": 2}
+    result = check(tiny.save(tiny.model("gpt_neox", **sizes), tmp_path / "neox"), device="cpu")
+    assert ([trial.ok for trial in result.engines], result.chosen) == ([False, False, False, True], "hf")
 
 
 def test_a_result_is_kept_for_this_machine_shape_and_dtype(model, tmp_path, monkeypatch):

@@ -71,10 +71,11 @@ def test_the_dtype_is_as_stored_unless_rows_differ(model, tmp_path):
         dtype(half, model)
 
 
-def test_the_numeric_rule_names_a_gold_that_it_cannot_judge(model, tmp_path):
+def test_a_gold_that_the_rule_cannot_take_as_it_should_is_named(model, tmp_path):
     (tmp_path / "task.txt").write_text("a||c #### 1\nb||c #### 1 h 20\n")
-    with pytest.raises(InputError, match="line 2: the answer is '1 h 20'"):
-        prepared_row(model, tmp_path / "task.txt", rule="numeric")
+    assert "such as '1 h 20'" in prepared_row(model, tmp_path / "task.txt", rule="numeric").notices()[0]
+    with pytest.raises(InputError, match="line 1: the answer is '1'"):
+        prepared_row(model, tmp_path / "task.txt", rule="choice")
 
 
 def test_text_that_the_tokenizer_does_not_know(tmp_path):

@@ -9,7 +9,7 @@ import pytest
 import icot_perf
 from icot_perf.errors import InputError
 from icot_perf.score import score
-from icot_perf.tasks.answers import score_outputs
+from icot_perf.tasks.predictions import score_outputs
 
 
 @pytest.fixture
@@ -98,7 +98,7 @@ def test_the_command_prints_one_object_and_imports_nothing_heavy(write):
     assert (result["n"], result["correct"], result["accuracy"]) == (2, 1, 0.5)
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "icot_perf.tasks.tables" in imported
-    assert not imported & {"torch", "transformers", "datasets", "pyarrow", "scipy"}
+    assert not imported & {"torch", "transformers", "datasets", "pyarrow", "scipy", "sympy"}
 
 
 def test_the_command_prints_a_sentence(write):

@@ -123,6 +123,7 @@ def test_an_unfinished_run_says_so(tmp_path, capsys):
         r"t / a\x1b[2J / hf: accuracy 1.0000 (1 of 1 correct, 0 capped, 0 unparsed, 0 wrong; "
         "exact rule, marker '####')",
         "  Unfinished: 1 of 6 examples are measured.",
+        "  1 of 1 verdicts differ from the stored ones, by which `report` counts 0 correct.",
         "t / b / hf: no accuracy (0 examples)",
         "  Unfinished: 0 of 6 examples are measured.",
     ]

@@ -4,7 +4,13 @@ import numpy as np
 import pytest
 
 from icot_perf.errors import InputError
-from icot_perf.tasks.answers import Verdict, judge, score_outputs
+from icot_perf.tasks.answers import Scoring
+from icot_perf.tasks.predictions import score_outputs
+from icot_perf.tasks.rules import Verdict
+
+
+def judge(output, gold, rule, marker):
+    return Scoring(rule, marker).judge(output, gold)
 
 
 @pytest.mark.parametrize(
@@ -50,7 +56,7 @@ def test_exact_rule(output, gold, marker, answer, correct):
         ("1" * 40, "1" * 39 + "2", "1" * 40, False),
         ("9" * 5000, "9", "9" * 5000, False),
         ("<<9*2=18>> ####", "18", None, False),
-        ("none", "none", None, False),
+        ("none", "3", None, False),
         ("#### 7 8 0 3 .", "7 8 0 3", "7 8 0 3", True),
         ("#### 1 1 1 3", "7 8 0 3", "1 1 1 3", False),
         ("#### 9 7 8 0 3", "7 8 0 3", "9 7 8 0 3", False),
@@ -110,10 +116,13 @@ def test_an_unknown_rule_is_not_taken_as_exact():
         score_outputs(["1"], ["1"], rule="numerical")
 
 
-@pytest.mark.parametrize("gold", [r"\frac{1}{2}", r"2\sqrt{3}", "3 hours 20 minutes", "(1, 4)", "B"])
-def test_the_numeric_rule_refuses_a_gold_that_is_not_one_number(gold):
-    with pytest.raises(InputError, match=r"golds\[1\] is .*needs one number"):
-        score_outputs(["1", gold], ["$1,000.00", gold], rule="numeric")
+@pytest.mark.parametrize("gold", [r"2\sqrt{3}", r"\sqrt{20}", "3 hours 20 minutes", "(1, 20)", "Red"])
+def test_a_gold_that_is_not_one_number_is_compared_as_text(gold):
+    judged = score_outputs(
+        ["1000", f"The answer is: {gold.lower()}.", "20", "3"], ["$1,000.00", *[gold] * 3], rule="numeric"
+    )
+    assert [verdict.correct for verdict in judged.verdicts] == [True, True, False, False]
+    assert "3 of 4 golds are not one number" in judged.notes[0]
 
 
 @pytest.mark.parametrize("text", ["<|endoftext|> #### 18 <|endoftext|>", "<s> #### 18</s><pad>"])

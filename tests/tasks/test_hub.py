@@ -63,3 +63,21 @@ def test_a_missing_library_gives_one_message(monkeypatch):
     monkeypatch.setitem(sys.modules, "datasets", None)
     with pytest.raises(InputError, match="needs the `datasets` package"):
         load_task("gsm8k")
+
+
+@pytest.mark.parametrize("source", ["hub:openai/gsm8k:socratic", "HUB:openai/gsm8k:main:train"])
+def test_any_config_and_split_can_be_named(source, offline):
+    publish(offline, [{"question": "Twice 625?", "answer": "#### 1250"}])
+    assert [example.question for example in load_task(source).examples] == ["from another split"]
+
+
+def test_a_revision_reaches_the_library(monkeypatch):
+    asked = []
+    monkeypatch.setattr("datasets.load_dataset", lambda *names, **options: asked.append((names, options)) or 1 / 0)
+    for source in ("hub:ChilleD/SVAMP@refs/pr/1::train", "gsm8k@V1"):
+        with pytest.raises(InputError):
+            load_task(source)
+    assert asked == [
+        (("ChilleD/SVAMP", None), {"split": "train", "revision": "refs/pr/1"}),
+        (("openai/gsm8k", "main"), {"split": "test", "revision": "V1"}),
+    ]

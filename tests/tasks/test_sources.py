@@ -2,7 +2,7 @@ import pytest
 
 from icot_perf.errors import InputError
 from icot_perf.tasks.multiplication import multiplication_example
-from icot_perf.tasks.sources import is_named, load_task, task_label
+from icot_perf.tasks.sources import load_task, named, task_label
 
 
 def value(spaced):
@@ -75,7 +75,7 @@ def test_synthetic_has_lengths_and_distinct_questions():
     ],
     ids=lambda value: ascii(value[:20]),
 )
-def test_a_bad_source_is_named(source, message):
+def test_a_bad_source_named(source, message):
     with pytest.raises(InputError, match=message):
         load_task(source)
 
@@ -87,7 +87,7 @@ def test_a_bad_limit_is_refused(limit):
 
 
 @pytest.mark.parametrize(
-    ("source", "named", "label"),
+    ("source", "is_name", "label"),
     [
         ("mult:4", True, "mult:4"),
         ("GSM8K", True, "gsm8k"),
@@ -99,5 +99,5 @@ def test_a_bad_limit_is_refused(limit):
         ("test.txt", False, "test"),
     ],
 )
-def test_names_and_labels(source, named, label):
-    assert (is_named(source), task_label(source)) == (named, label)
+def test_names_and_labels(source, is_name, label):
+    assert (bool(named(source)), task_label(source)) == (is_name, label)

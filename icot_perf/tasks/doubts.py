@@ -1,0 +1,70 @@
+"""What a task's file may hold that its author did not mean to be measured, or meant to be and is not."""
+
+import re
+from collections.abc import Collection, Iterator, Sequence
+from pathlib import PurePath
+
+from icot_perf.errors import InputError
+from icot_perf.tasks.examples import Example
+from icot_perf.tasks.tables import Row, is_blank
+
+# Columns that describe an example or its solution, and so belong in no prompt.
+_ABOUT = re.compile(
+    r"|unnamed: \d+|#|n[or]\.?|row|i?index|idx|(.*[_ -]|[uq]|uu)?id|split|source|url|year|(.*_)?(type|level)|difficulty"
+    r"|grade|subject|category|topic|question_concept|group_nums|l?alignments|l?equations?|formula|code|solution"
+    r"|rationale|explanation|(final_)?answer(_.*)?"
+)
+_SUMMARY = re.compile(r"(?:(?:grand |sub)?totals?|sum|average|mean|count)\W*", re.IGNORECASE)
+
+
+def left_out(rows: Sequence[Row], questions: Sequence[str], used: Collection[str | None]) -> Iterator[str]:
+    """A note for the unused columns that hold prose, options or numbers which the questions lack."""
+    names = dict.fromkeys(name for row in rows for name in row.cells)
+    dropped = [
+        name
+        for name in names
+        if name not in used
+        and not _ABOUT.fullmatch(name)
+        and any(_adds(row.cells.get(name), question) for row, question in zip(rows, questions, strict=True))
+    ]
+    if dropped:
+        columns = f"column{'s' * (len(dropped) > 1)} {', '.join(map(repr, dropped))}"
+        yield f"The prompts leave out the {columns}. If the questions need that, name it in --question."
+
+
+def _adds(value: object, question: str) -> bool:
+    if is_blank(value) or isinstance(value, bool):
+        return False
+    text = str(value).strip()
+    is_content = isinstance(value, dict | list) or bool(re.search(r"\d|\S\s+\S+\s+\S", text))
+    return is_content and not (text in question and re.search(rf"(?<!\w){re.escape(text)}(?!\w)", question))
+
+
+def cut_short(last: Example) -> str:
+    return (
+        f"The last line of the task has no line end, so it may be cut short; its answer is {last.answer!r}. "
+        "If it is whole, end it with a line break."
+    )
+
+
+def odd_rows(examples: Sequence[Example]) -> Iterator[str]:
+    """A summary row is refused. Repeats, and a first or last row unlike all others, get a note."""
+    for example in examples:
+        if _SUMMARY.fullmatch(example.question):
+            raise InputError(f"{example.place}: {example.question!r} sums up other rows. Remove that row.")
+    first_of: dict[str, Example] = {}
+    if repeats := [one for one in examples if first_of.setdefault(one.question, one) is not one]:
+        yield (
+            f"{len(repeats)} of the {len(examples)} examples repeat an earlier question, and count each time "
+            f"(the first is {_short(repeats[0])})."
+        )
+    has_digit = [bool(re.search(r"\d", example.question + example.answer)) for example in examples]
+    if len(examples) > 2 and has_digit.count(False) == 1 and not (has_digit[0] and has_digit[-1]):
+        odd = examples[has_digit.index(False)]
+        yield f"Only {_short(odd)} has no number, so it may be a row of units or remarks. It counts as an example."
+
+
+def _short(example: Example) -> str:
+    """Without the folders, which are no part of a table."""
+    source, _, spot = example.place.rpartition(", ")
+    return f"{spot} of {PurePath(source).name}"
