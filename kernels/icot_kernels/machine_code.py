@@ -3,9 +3,11 @@
 This needs no GPU, but a process in which Triton does not interpret.
 """
 
+import itertools
 import re
 import subprocess
 import tempfile
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,7 +18,7 @@ from icot_kernels.launch import Launch
 
 REGISTERS_PER_SM = 65_536
 SHARED_BYTES_PER_PROGRAM = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024}
-_WAIT = "ACQBULK"
+_WAIT, _TRIGGER = "ACQBULK", "PREEXIT"
 
 
 class MachineCode(NamedTuple):
@@ -53,21 +55,31 @@ class _AbsentCard:
         return GPUTarget("cuda", self._capability, 32)
 
 
-def compile_for(launch: Launch, capability: int) -> MachineCode:
+def binary_for(launch: Launch, capability: int) -> Any:
     """Compile for sm_`capability`. The process can launch no kernel afterwards."""
     triton.runtime.driver.set_active(_AbsentCard(capability))
-    return disassemble(launch.compile())
+    return launch.compile()
+
+
+def compile_for(launch: Launch, capability: int) -> MachineCode:
+    """As `binary_for`, disassembled."""
+    return disassemble(binary_for(launch, capability))
 
 
 def disassemble(kernel: Any) -> MachineCode:
+    return _read_binary(kernel.asm["cubin"], kernel.metadata.shared)
+
+
+@cache  # the disassembler takes half a second to start
+def _read_binary(binary: bytes, shared_bytes: int) -> MachineCode:
     with tempfile.TemporaryDirectory() as folder:
         cubin = Path(folder, "kernel.cubin")
-        cubin.write_bytes(kernel.asm["cubin"])
+        cubin.write_bytes(binary)
         command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", "-sass", str(cubin)]
         listing = subprocess.run(command, check=True, capture_output=True, text=True).stdout
     usage = {name: int(value) for name, value in re.findall(r"\b(REG|STACK):(\d+)", listing)}
     opcodes = re.findall(r"/\*[0-9a-f]{4,}\*/\s+(?:@!?U?P\w+\s+)?([A-Z][\w.]*)", listing)
-    return MachineCode(usage["REG"], usage["STACK"], kernel.metadata.shared, tuple(opcodes))
+    return MachineCode(usage["REG"], usage["STACK"], shared_bytes, tuple(opcodes))
 
 
 def program_registers(launch: Launch, code: MachineCode) -> int:
@@ -85,8 +97,12 @@ def faults(launch: Launch, code: MachineCode, capability: int) -> list[str]:
     if any(opcode.startswith("HGMMA") for opcode in code.instructions):
         # With a left operand in registers, Triton 3.6.0 lets the next iteration overwrite it too early.
         found.append("has an asynchronous product (wgmma)")
+    if capability >= 90 and "EVICTION" in launch.arguments and _loads_weights_late(launch, code):
+        found.append("loads weights after its first shuffle")
     if launch.pdl:
         found += _pdl_faults(code)
+    if launch.pdl and launch.arguments.get("LATE_TRIGGER") and _TRIGGER in _before(_WAIT, code):
+        found.append("triggers before its wait")
     return found
 
 
@@ -95,7 +111,7 @@ def _weight_loads_are_wide(launch: Launch, code: MachineCode) -> bool:
     arguments = launch.arguments
     if "STACK" in arguments:  # a matvec, whose weights carry their hint
         values = arguments["STACK"] * arguments["ROWS"] * arguments["K"]
-        pattern = r"LDG\.E\." + {"evict_first": "EF", "evict_last": "EL"}[arguments["EVICTION"]] + r"\.128"
+        pattern = _hinted_wide_load(launch)
     else:  # a matmul, whose weights are copied to shared memory once for each stage of its pipeline, if it loops
         values = arguments["OUTPUTS"] * min(arguments["DEPTH"] * (launch.stages - 1), arguments["SPAN"])
         pattern = r"LDG.*\.128"
@@ -103,10 +119,24 @@ def _weight_loads_are_wide(launch: Launch, code: MachineCode) -> bool:
     return bool(16 * sum(bool(re.match(pattern, opcode)) for opcode in code.instructions) >= share)
 
 
+def _loads_weights_late(launch: Launch, code: MachineCode) -> bool:
+    """Whether a matvec asks for weights only once it has x and has begun a sum, so that it waits for memory twice."""
+    late = code.instructions[len(_before("SHFL", code)) :]
+    return any(re.match(_hinted_wide_load(launch), opcode) for opcode in late)
+
+
+def _hinted_wide_load(launch: Launch) -> str:
+    return r"LDG\.E\." + {"evict_first": "EF", "evict_last": "EL"}[launch.arguments["EVICTION"]] + r"\.128"
+
+
+def _before(prefix: str, code: MachineCode) -> list[str]:
+    return list(itertools.takewhile(lambda opcode: not opcode.startswith(prefix), code.instructions))
+
+
 def _pdl_faults(code: MachineCode) -> list[str]:
     if code.instructions.count(_WAIT) != 1:
         return ["does not wait exactly once"]
-    early = code.instructions[: code.instructions.index(_WAIT)]
+    early = _before(_WAIT, code)
     unhinted = [op for op in early if re.match(r"LDG(STS)?\.", op) and not re.search(r"\.E[FL]\b", op)]
     stores = [op for op in early if re.match(r"(STG|ATOMG|RED)\b", op)]
     leaves = [op for op in early if op == "EXIT"]
