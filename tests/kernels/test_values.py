@@ -1,104 +1,105 @@
-"""Each kernel against its torch reference, with the GPU's tiles on a few programs. Outputs start as NaN."""
+"""Each kernel's compiled code against its torch reference, with the GPU's tiles on a few programs.
+
+On a card these are the real kernels. Without one the emulator runs them, and fails on a bad address or a race too.
+"""
+
+import importlib
 
 import pytest
 import torch
 
 pytest.importorskip("triton")
 
-from icot_kernels import advance, attend, attend_prompt, embed, matmul, matvec, protocol
-from icot_kernels.operands import Attention, Linear, Norm
-from icot_kernels.tiles import GpuTiles
+from icot_kernels import add_norm, advance, attend, attend_prompt, embed, library_product, matmul, matvec, protocol
+from icot_kernels.operands import Linear
+from icot_kernels.tiles import ROW_BUCKETS, SPANS
+from tests.kernels.checks import (
+    TILES,
+    check_add_norm,
+    check_attend,
+    check_attend_prompt,
+    check_embed,
+    check_library_product,
+    check_matmul,
+    check_matvec,
+    check_pick,
+    integers,
+    make_attention,
+    make_linear,
+    poisoned,
+)
 from tests.kernels.planting import planted
 
-TILES = GpuTiles()
-DTYPES = [torch.float32, torch.bfloat16, torch.float16]
-# Where a kernel rounds operands to 16 bits, a value on a boundary may round the other way than in the reference.
-ROUNDED = {torch.float32: 2e-5, torch.bfloat16: 3e-2, torch.float16: 4e-3}
-
-
-@pytest.fixture(autouse=True)
-def on_device(device):
-    torch.manual_seed(0)
-    with device:
-        yield
-
-
-def close(found, expected, tolerance=2e-5):
-    torch.testing.assert_close(found.float(), expected.float(), atol=tolerance, rtol=tolerance)
-
-
-def poisoned(*shape, dtype=torch.float32):
-    return torch.full(shape, torch.nan, dtype=dtype)
-
-
-def integers(*values):
-    return torch.tensor(values, dtype=torch.int32)
-
-
-def make_linear(inputs, outputs, dtype, norm=None, bias=True, activation="none", gated=False):
-    rows = outputs * (1 + gated)
-    gain, shift = (1 + 0.3 * torch.randn(inputs)).to(dtype), torch.randn(inputs).to(dtype)
-    norms = {None: None, "layer": Norm(gain, shift, 1e-2), "rms": Norm(gain, None, 1e-2)}
-    weight = (torch.randn(rows, inputs) / inputs**0.5).to(dtype)
-    return Linear(weight, torch.randn(rows).to(dtype) if bias else None, norms[norm], activation, gated)
-
+pytestmark = pytest.mark.usefixtures("compiled_kernels")
+FLOAT, BFLOAT, HALF = torch.float32, torch.bfloat16, torch.float16
+every_dtype = pytest.mark.parametrize(
+    "dtype",
+    [pytest.param(FLOAT, marks=pytest.mark.oldest), BFLOAT, pytest.param(HALF, marks=pytest.mark.oldest)],
+    ids=str,
+)
 
 LINEARS = {
     "layernorm": {"inputs": 768, "outputs": 9, "norm": "layer"},
     "odd-width": {"inputs": 300, "outputs": 5, "norm": "layer", "activation": "gelu_tanh"},
     "wide": {"inputs": 3072, "outputs": 3, "activation": "relu"},
-    "swiglu": {"inputs": 1100, "outputs": 5, "norm": "rms", "bias": False, "activation": "silu", "gated": True},
+    "swiglu": {"inputs": 1104, "outputs": 37, "norm": "rms", "bias": False, "activation": "silu", "gated": True},
     "gated-bias": {"inputs": 40, "outputs": 19, "activation": "gelu", "gated": True},
 }
 
 
-def check_matvec(module, linear, accumulate=False, stack=1):
-    x = 2 * torch.randn(linear.weight.shape[1]) + 1
-    start = torch.randn(linear.outputs) if accumulate else poisoned(linear.outputs)
-    out = torch.cat([start, torch.ones(40)])
-    module.matvec(x, linear, out, TILES.matvec(linear)._replace(stack=stack), pdl=False, accumulate=accumulate).run()
-    expected = matvec.matvec_reference(x, linear) + (start if accumulate else 0)
-    close(out, torch.cat([expected, torch.ones(40)]))
-
-
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@every_dtype
 @pytest.mark.parametrize("case", LINEARS)
 def test_matvec(case, dtype):
-    check_matvec(matvec, make_linear(dtype=dtype, **LINEARS[case]))
-    check_matvec(
-        matvec, make_linear(dtype=dtype, **LINEARS[case]), accumulate=True, stack=2 if dtype == torch.float16 else 4
-    )
+    linear = make_linear(dtype=dtype, **LINEARS[case])
+    check_matvec(matvec, linear)
+    check_matvec(matvec, linear, TILES.matvec(linear)._replace(stack=2 if dtype == HALF else 4), accumulate=True)
 
 
-def check_matmul(module, linear, length=19, tile=None):
-    rows = length + -length % 16
-    x, start = 2 * torch.randn(rows, linear.weight.shape[1]) + 1, torch.randn(rows, linear.outputs)
-    x[length:] = torch.nan
-    out, last = start.clone(), poisoned(linear.outputs)
-    tile = tile or TILES.matmul(linear, rows)
-    module.matmul(x, linear, out, integers(length), tile, pdl=False, accumulate=True, last_row=last).run()
-    close(out[:length], start[:length] + matmul.matmul_reference(x[:length], linear), ROUNDED[linear.weight.dtype])
-    assert torch.equal(out[length:], start[length:])
-    assert torch.equal(last, out[length - 1])
+@every_dtype
+@pytest.mark.parametrize(
+    ("case", "rows", "length"),
+    [("layernorm", 2, 2), ("odd-width", 32, 19), ("swiglu", 48, 41), ("gated-bias", 16, 11), ("wide", 128, 70)],
+)
+def test_matmul(case, rows, length, dtype):
+    check_matmul(matmul, make_linear(dtype=dtype, **LINEARS[case]), rows, length)
 
 
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("case", ["odd-width", "swiglu", "gated-bias"])
-def test_matmul(case, dtype):
-    check_matmul(matmul, make_linear(dtype=dtype, **LINEARS[case]))
+@every_dtype
+@pytest.mark.parametrize(("inputs", "rows", "length"), [(1000, 2, 2), (3072, 64, 58), (1101, 32, 17)])
+def test_matmul_in_parts(inputs, rows, length, dtype):
+    linear = make_linear(inputs, 40, dtype, bias=False)
+    tile = TILES.matmul(linear, rows)
+    assert tile.parts(linear) > 1
+    check_matmul(matmul, linear, rows, length, tile)
 
 
-@pytest.mark.parametrize("gated", [False, True])
-def test_matmul_with_the_tile_of_a_large_model(gated):
-    tile = TILES.matmul(Linear(torch.empty(28672, 4096, dtype=torch.bfloat16, device="meta"), gated=gated), 48)
-    check_matmul(matmul, make_linear(512, 64, torch.bfloat16, "rms", gated=gated), 41, tile)
+@pytest.mark.parametrize("rows", ROW_BUCKETS)
+def test_matmul_with_the_gated_tile_of_a_large_model(rows):
+    large = Linear(torch.empty(28672, 4096, dtype=BFLOAT, device="meta"), gated=True)
+    linear = make_linear(4096, 64, BFLOAT, bias=False, activation="silu", gated=True)
+    check_matmul(matmul, linear, rows, rows - 5, TILES.matmul(large, rows)._replace(library=False))
 
 
-def make_attention(heads, kv_heads, size, dtype, window=0, rotated=0, normed=False):
-    norms = [Norm((1 + 0.3 * torch.randn(size)).to(dtype), None, 1e-2) if normed else None for _ in range(2)]
-    angles = torch.randn(640, rotated // 2).repeat(1, 2)
-    tables = (angles.cos(), angles.sin()) if rotated else (None, None)
-    return Attention(heads, kv_heads, size, size**-0.5, window, *norms, *tables)
+@every_dtype
+@pytest.mark.parametrize("case", ["layernorm", "odd-width", "swiglu", "gated-bias"])
+def test_library_product(case, dtype):
+    linear = make_linear(dtype=dtype, **LINEARS[case] | {"outputs": 1030})
+    check_library_product(library_product, linear, rows=5, length=3)
+
+
+ADD_NORMS = {
+    "first-block": {"width": 768, "norm": "layer"},
+    "layernorm": {"width": 300, "parts": 3, "bias": True, "norm": "layer"},
+    "rmsnorm": {"width": 3072, "parts": 1, "norm": "rms"},
+    "before-an-edit": {"width": 73, "parts": 8, "bias": True},
+    "last-row": {"width": 1600, "parts": 2, "bias": True, "last_row": True},
+}
+
+
+@every_dtype
+@pytest.mark.parametrize("case", ADD_NORMS)
+def test_add_norm(case, dtype):
+    check_add_norm(add_norm, dtype, **ADD_NORMS[case])
 
 
 ATTENTIONS = {
@@ -110,88 +111,55 @@ ATTENTIONS = {
 }
 
 
-def qkv_rows(attention, rows):
-    return torch.randn(rows, (attention.heads + 2 * attention.kv_heads) * attention.head_size)
-
-
-def check_caches(found, expected, dtype):
-    torch.testing.assert_close(found, expected, atol=ROUNDED[dtype], rtol=ROUNDED[dtype], equal_nan=True)
-
-
-def check_attend(module, attention, dtype, position):
-    caches = torch.randn(2, attention.kv_heads, 640, attention.head_size).to(dtype)
-    caches[:, :, position:] = torch.nan
-    expected_caches, qkv = caches.clone(), qkv_rows(attention, 1)
-    out, tile = poisoned(attention.heads * attention.head_size), TILES.attend(attention, dtype.itemsize)
-    module.attend(qkv[0], attention, *caches, out, integers(position), tile, pdl=False).run()
-    close(out, attend.attend_reference(qkv, attention, *expected_caches, position)[0], ROUNDED[dtype] / 4)
-    check_caches(caches, expected_caches, dtype)
-
-
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@every_dtype
 @pytest.mark.parametrize("case", ATTENTIONS)
 def test_attend(case, dtype):
-    for position in (0, 256, 300) if dtype == torch.bfloat16 else (600,):
+    for position in {FLOAT: (600,), BFLOAT: (0, 20, 300), HALF: (100,)}[dtype]:
         check_attend(attend, make_attention(dtype=dtype, **ATTENTIONS[case]), dtype, position)
 
 
-def check_attend_prompt(module, attention, dtype, length):
-    caches = poisoned(2, attention.kv_heads, 48, attention.head_size, dtype=dtype)
-    expected_caches, qkv = caches.clone(), qkv_rows(attention, 48)
-    qkv[length:] = torch.nan
-    out, tile = poisoned(48, attention.heads * attention.head_size), TILES.attend_prompt(attention, dtype.itemsize)
-    module.attend_prompt(qkv, attention, *caches, out, integers(length), tile, pdl=False).run()
-    close(out[:length], attend.attend_reference(qkv[:length], attention, *expected_caches, 0), ROUNDED[dtype])
-    assert out[length:].isnan().all()
-    check_caches(caches, expected_caches, dtype)
+@pytest.mark.parametrize("span", SPANS)
+@pytest.mark.parametrize(
+    ("positions", "window", "loops"),
+    [
+        pytest.param(None, 0, None, id="default"),
+        pytest.param(16, 0, True, id="looping", marks=pytest.mark.oldest),
+        pytest.param(16, 27, True, id="looping-in-a-window", marks=pytest.mark.oldest),
+        pytest.param(16, 16, False, id="one-tile-holds-the-window", marks=pytest.mark.oldest),
+    ],
+)
+def test_attend_at_both_ends_of_every_span(span, positions, window, loops):
+    attention = make_attention(2, 1, 64, BFLOAT, window, rotated=64)
+    tile = TILES.attend(attention, BFLOAT.itemsize, span)
+    tile = tile._replace(positions=positions or tile.positions)
+    first = max((narrower for narrower in SPANS if narrower < span), default=0)
+    for position in (first, min(span - 1, 600)):
+        launch = check_attend(attend, attention, BFLOAT, position, tile)
+        assert launch.arguments["LOOPS"] == (span > tile.positions if loops is None else loops)
 
 
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_attend_in_a_shared_pass_stores_the_models_dtype():
+    check_attend(attend, make_attention(dtype=BFLOAT, **ATTENTIONS["head-48"]), BFLOAT, 20, out_dtype=BFLOAT, pdl=False)
+
+
+@every_dtype
 @pytest.mark.parametrize("case", ATTENTIONS)
 def test_attend_prompt(case, dtype):
-    length = {torch.float32: 37, torch.bfloat16: 16, torch.float16: 1}[dtype]
-    check_attend_prompt(attend_prompt, make_attention(dtype=dtype, **ATTENTIONS[case]), dtype, length)
+    for length in (1, 16, 37):
+        check_attend_prompt(attend_prompt, make_attention(dtype=dtype, **ATTENTIONS[case]), dtype, length)
 
 
-def check_embed(module, dtype, learnt_positions=True):
-    tokens, positions = torch.randn(50, 24).to(dtype), torch.randn(5, 24).to(dtype) if learnt_positions else None
-    ids, state, out = integers(49, 0, 7, 7, 3, 10**6, 10**6), integers(9, 9, 9, 9), poisoned(7, 24)
-    module.embed(ids, integers(5), tokens, positions, out, state, TILES.embed_rows).run()
-    close(out[:5], embed.embed_reference(ids[:5], tokens, positions))
-    assert out[5:].isnan().all()
-    assert state.tolist() == [4, 0, 0, 0]
-
-
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@every_dtype
 def test_embed(dtype):
     check_embed(embed, dtype)
     check_embed(embed, dtype, learnt_positions=False)
-
-
-def check_pick(module, logits, state, limits, banned_id=None):
-    """The head's partial argmax and `advance` together. A head of one column with x = 1 gives these very logits."""
-    head, tile = Linear(torch.tensor(logits)[:, None]), matvec.MatvecTile(rows=2, stack=2, chunk=16, warps=1)
-    best = torch.zeros(tile.programs(head), dtype=torch.int64)
-    matvec.matvec(torch.ones(1), head, poisoned(len(logits)), tile, pdl=False, best=best, banned_id=banned_id).run()
-    tokens, positions, residual = torch.randn(len(logits), 24), torch.randn(9, 24), poisoned(24)
-    found, outbox = integers(*state), integers(*[protocol.EMPTY] * 6)
-    module.advance(best, found, integers(*limits), outbox, tokens, positions, residual, pdl=False).run()
-
-    allowed = torch.tensor([-torch.inf if index == banned_id else logit for index, logit in enumerate(logits)])
-    word, expected = advance.advance_reference(allowed, state, limits)
-    assert outbox.tolist() == [word if word is not None and slot == state[1] else protocol.EMPTY for slot in range(6)]
-    assert found.tolist() == expected
-    if expected[protocol.DONE]:
-        assert residual.isnan().all()
-    else:
-        close(residual, tokens[word >> 1] + positions[expected[protocol.POSITION]])
-    return word
 
 
 RUNNING, LIMITS = [3, 2, 0, 0], [6, 8, 2]
 EOS_WINS = [0.0] * 8 + [1.0]
 
 
+@every_dtype
 @pytest.mark.parametrize(
     ("logits", "state", "limits", "word"),
     [
@@ -206,8 +174,8 @@ EOS_WINS = [0.0] * 8 + [1.0]
         pytest.param([1.0, 2.0], [3, 6, 0, 1], LIMITS, None, id="frozen"),
     ],
 )
-def test_pick(logits, state, limits, word):
-    assert check_pick(advance, logits, state, limits) == word
+def test_pick(logits, state, limits, word, dtype):
+    assert check_pick(advance, logits, state, limits, dtype=dtype) == word
 
 
 def test_a_banned_id_is_never_picked():
@@ -223,32 +191,31 @@ def test_advance_reads_every_key_of_a_long_head():
     assert outbox.tolist() == [6]
 
 
-FLOAT = torch.float32
+def gated():
+    return make_linear(dtype=BFLOAT, **LINEARS["gated-bias"])
+
+
+def windowed():
+    return make_attention(dtype=BFLOAT, **ATTENTIONS["grouped-window"])
+
+
+# The text to replace, what replaces it, and a check that the kernel passes as it is.
 FAULTS = {
-    "matvec": ("xs[index] - mean", "xs[index]", lambda m: check_matvec(m, make_linear(300, 5, FLOAT, "layer"))),
-    "matmul": (
-        "bias + N + clamped",
-        "bias + clamped",
-        lambda m: check_matmul(m, make_linear(dtype=FLOAT, **LINEARS["gated-bias"])),
-    ),
-    "attend": (
-        "now - WINDOW + 1",
-        "now - WINDOW",
-        lambda m: check_attend(m, make_attention(1, 1, 16, FLOAT, 9), FLOAT, 20),
-    ),
-    "attend_prompt": (
-        "mixed * decay",
-        "mixed",
-        lambda m: check_attend_prompt(m, make_attention(1, 1, 16, FLOAT), FLOAT, 37),
-    ),
-    "embed": ("count - 1", "count", lambda m: check_embed(m, FLOAT)),
+    "matvec": ("xs[index] - mean", "xs[index]", lambda m: check_matvec(m, make_linear(768, 9, BFLOAT, "layer"))),
+    "matmul": ("bias + N + ", "bias + ", lambda m: check_matmul(m, gated(), 16, 11)),
+    "library_product": ("product + N + ", "product + ", lambda m: check_library_product(m, gated(), 5, 3)),
+    "add_norm": ("part * count * WIDTH + ", "", lambda m: check_add_norm(m, BFLOAT, **ADD_NORMS["layernorm"])),
+    "attend": ("WINDOW + 1", "WINDOW", lambda m: check_attend(m, windowed(), BFLOAT, 20)),
+    "attend_prompt": ("mixed * decay", "mixed", lambda m: check_attend_prompt(m, windowed(), BFLOAT, 37)),
+    "embed": ("count - 1", "count", lambda m: check_embed(m, BFLOAT)),
     "advance": ("generated + 1 >= tl", "generated + 1 > tl", lambda m: check_pick(m, [1.0, 2.0], [3, 5, 0, 0], LIMITS)),
 }
 
 
 @pytest.mark.parametrize("kernel", FAULTS)
-def test_a_planted_fault_is_caught(kernel, tmp_path):
+def test_a_planted_wrong_value_is_caught(kernel, tmp_path):
     old, new, check = FAULTS[kernel]
+    check(importlib.import_module(f"icot_kernels.{kernel}"))
     faulty = planted(tmp_path, kernel, old, new)
     with pytest.raises(AssertionError):
         check(faulty)
