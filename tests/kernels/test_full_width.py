@@ -1,0 +1,86 @@
+"""One block at its real width, through the engine's own launches with the GPU's tiles, against torch in float32."""
+
+import pytest
+import torch
+
+pytest.importorskip("triton")
+
+from benchmarks.launch_table import OwnProducts
+from icot_kernels import protocol
+from icot_kernels.attend import attend_reference
+from icot_kernels.embed import embed_reference
+from icot_kernels.matmul import matmul_reference
+from icot_kernels.operands import normalize
+from icot_kernels.tiles import GpuTiles
+from icot_perf.engines import triton_prompt
+from icot_perf.engines.triton_decoder import TritonDecoder
+from icot_perf.methods.method import Prompt
+from icot_perf.models import shapes
+from icot_perf.models.packing import pack
+from tests.engines.building import prompt_of, workload_for
+from tests.kernels.checks import has_pdl, integers
+from tests.kernels.planting import planted
+
+pytestmark = pytest.mark.usefixtures("compiled_kernels")
+# Of the largest expected value. A prefill rounds what its products read to bfloat16, and the reference does not.
+TOLERANCE = 2**-6
+
+
+@pytest.fixture
+def one_block(monkeypatch, device):
+    def build(shape):
+        depth = "n_layer" if shape == "gpt2" else "num_hidden_layers"
+        monkeypatch.setitem(shapes.SHAPES, shape, shapes.SHAPES[shape] | {depth: 1, "vocab_size": 300})
+        with torch.device("cpu"):  # where random weights are drawn
+            return pack(shapes.random_checkpoint(shape, None).network, torch.bfloat16, device)
+
+    return build
+
+
+def reference_logits(weights, ids):
+    def project(x, linear):
+        return matmul_reference(normalize(x, linear.norm), linear)
+
+    (block,), (cache,) = weights.blocks, weights.new_cache(len(ids))
+    x = embed_reference(integers(*ids), weights.token_table, weights.position_table)
+    x += project(attend_reference(project(x, block.qkv), block.attention, *cache, 0), block.output)
+    x += project(project(x, block.up), block.down)
+    return project(x, weights.head)
+
+
+def check_two_tokens(weights, tiles, length):
+    """The first comes from the prefill, and the second from a step on the cache that the prefill left."""
+    prompt = prompt_of(length)
+    decoder = TritonDecoder(weights, workload_for([prompt], 2), tiles, has_pdl())
+    limits, outbox = integers(2, 0, 0), integers(protocol.EMPTY, protocol.EMPTY)
+    decoder.prefill(Prompt(integers(*prompt, *[0] * (decoder.padded(length) - length)), integers(length)))
+    decoder.pick(limits, outbox)
+    first = decoder.picked_logits.clone()
+    decoder.step(decoder.span(length + 1), limits, outbox)
+
+    found = torch.stack([first, decoder.picked_logits])
+    tokens = (outbox >> 1).tolist()
+    assert tokens == found.argmax(dim=1).tolist()
+    expected = reference_logits(weights, [*prompt, tokens[0]])[-2:]
+    torch.testing.assert_close(found, expected, rtol=0, atol=TOLERANCE * expected.abs().max().item())
+
+
+@pytest.mark.parametrize(
+    ("shape", "tiles", "length"),
+    [
+        pytest.param("gpt2", GpuTiles, 11, marks=pytest.mark.oldest),
+        ("gpt2", GpuTiles, 58),
+        pytest.param("mistral-7b", GpuTiles, 11, marks=pytest.mark.oldest),
+        pytest.param("mistral-7b", OwnProducts, 58, marks=pytest.mark.oldest),
+    ],
+)
+def test_a_prefill_and_a_step(one_block, shape, tiles, length):
+    check_two_tokens(one_block(shape), tiles(), length)
+
+
+@pytest.mark.oldest
+def test_a_lost_bias_is_caught(one_block, monkeypatch, tmp_path):
+    faulty = planted(tmp_path, "add_norm", '"bias": bias', '"bias": None')
+    monkeypatch.setattr(triton_prompt, "add_norm", faulty.add_norm)
+    with pytest.raises(AssertionError, match="not close"):
+        check_two_tokens(one_block("gpt2"), GpuTiles(), 11)
