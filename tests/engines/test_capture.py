@@ -25,6 +25,7 @@ from icot_perf.engines.triton_decoder import TritonDecoder
 from icot_perf.errors import RunError
 from icot_perf.methods.method import Model, Prompt
 from icot_perf.models.layouts import open_checkpoint
+from icot_perf.models.packing import pack
 from tests import tiny
 from tests.engines.building import network_of, prompt_of, runner_for, think_in_latents, workload_for
 
@@ -156,11 +157,14 @@ def test_steps_at_different_positions_make_the_same_launches(tmp_path):
     assert seen[-12:] == seen[-24:-12]
 
 
-@pytest.mark.parametrize(("shape", "layers"), [("gpt2", 12), ("mistral-7b", 32)])
-def test_five_launches_a_layer_and_two_a_token(shape, layers):
-    launches = list_launches(open_checkpoint(f"random:{shape}").network, torch.bfloat16, GpuTiles(), pdl=True)
+@pytest.mark.parametrize(
+    ("shape", "layers", "prompt_launches"),
+    [("gpt2", 12, 7), ("mistral-7b", 32, 8)],  # after cuBLAS, the activation takes a launch of its own
+)
+def test_the_launches_of_a_token_and_of_a_prefill(shape, layers, prompt_launches):
+    launches = list_launches(pack(open_checkpoint(f"random:{shape}").network, torch.bfloat16), GpuTiles(), pdl=True)
     assert len(launches.step) == 5 * layers + 2
-    assert len(launches.prefill) == 1 + 5 * layers + 2  # the first embeds the prompt
+    assert len(launches.prefill) == 1 + prompt_launches * layers + 1 + 2  # embed, blocks, last row, pick
 
 
 def test_a_device_that_posts_nothing_ends_in_an_error(tmp_path, monkeypatch):

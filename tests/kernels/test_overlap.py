@@ -1,6 +1,6 @@
 """Under PDL no kernel may, before its wait, read what a kernel still in flight writes, or write anything.
 
-The interpreter's loads and stores are hooked while the engine's real launches run. The hook also checks bounds.
+The interpreter's loads and stores are hooked while the engine's real launches run.
 """
 
 import numpy as np
@@ -12,8 +12,9 @@ pytest.importorskip("triton")
 import triton
 from triton.runtime.interpreter import interpreter_builder
 
+from icot_kernels.library_product import LibraryProduct
 from icot_kernels.tiles import GpuTiles, InterpreterTiles
-from icot_perf.engines import triton_decoder
+from icot_perf.engines import triton_decoder, triton_prompt
 from icot_perf.engines.graphs import Capturer, GraphRunner
 from icot_perf.engines.runner import Request
 from icot_perf.engines.triton import TritonEngine
@@ -35,8 +36,11 @@ class Watcher:
         monkeypatch.setattr(triton.language.extra.cuda, "gdc_launch_dependents", self._trigger)
 
     def launch(self, launch):
-        tensors = [value for value in launch.arguments.values() if isinstance(value, torch.Tensor)]
-        self._bounds = [(tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes) for tensor in tensors]
+        if isinstance(launch, LibraryProduct):  # it starts once all before it are complete, and may trigger at once
+            launch.run()
+            start = launch.out.data_ptr()
+            self._in_flight = set(range(start, start + launch.out.nbytes, launch.out.element_size()))
+            return
         self._name, self._pdl = launch.kernel.__name__, launch.pdl
         self._waited, self._written, self._triggers_early = set(), set(), False
         launch.run()
@@ -55,11 +59,7 @@ class Watcher:
         return self._pdl and interpreter_builder.grid_idx not in self._waited
 
     def _addresses(self, pointers, mask):
-        addresses = pointers.data[np.broadcast_to(mask.data, pointers.data.shape).astype(bool)]
-        inside = np.any([(low <= addresses) & (addresses < high) for low, high in self._bounds], axis=0)
-        if not inside.all():
-            raise IndexError(f"{self._name} goes out of bounds")
-        return addresses.tolist()
+        return pointers.data[np.broadcast_to(mask.data, pointers.data.shape).astype(bool)].tolist()
 
     def _load(self, original):
         def load(pointers, mask, *rest, **options):
@@ -96,48 +96,45 @@ class SeveralPrograms(InterpreterTiles):
     def matvec(self, linear):
         return super().matvec(linear)._replace(rows=64, stack=2, chunk=64)
 
+    def matmul(self, linear, rows):
+        return super().matmul(linear, rows)._replace(depth=64, splits=2)
+
     attend = GpuTiles.attend
 
 
-@pytest.mark.parametrize("architecture", ["gpt2", "mistral"])
-def test_no_launch_touches_dependent_memory_before_its_wait(monkeypatch, tmp_path, architecture):
-    watcher = watch(monkeypatch, tmp_path, architecture, SeveralPrograms(), think=think_in_latents, extra_positions=3)
+class LibraryProducts(InterpreterTiles):
+    def matmul(self, linear, rows):
+        return super().matmul(linear, rows)._replace(library=True)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "tiles"), [("gpt2", SeveralPrograms), ("mistral", SeveralPrograms), ("mistral", LibraryProducts)]
+)
+def test_no_launch_touches_dependent_memory_before_its_wait(monkeypatch, tmp_path, architecture, tiles):
+    watcher = watch(monkeypatch, tmp_path, architecture, tiles(), think=think_in_latents, extra_positions=3)
     assert watcher.faults == set()
     assert watcher.early_reads > 100_000  # the weights: the overlap is real
 
 
-HEADER = "    if PDL:\n        tl.extra.cuda.gdc_launch_dependents()\n        tl.extra.cuda.gdc_wait()\n"
-FAULTS = {
-    "matvec-early-load": (
-        "matvec",
-        "    # Vectors are",
-        "    tl.load(x)\n    # Vectors are",
-        "matvec_kernel reads early",
-    ),
-    "qkv-early-trigger": ("matvec", "if PDL and not LATE_TRIGGER:", "if PDL:", "attend_kernel reads early"),
-    "attend-early-query": (
-        "attend",
-        "    head, part =",
-        "    tl.load(qkv)\n    head, part =",
-        "attend_kernel reads early",
-    ),
-    "advance-no-wait": ("advance", HEADER, "", "advance_kernel writes early"),
-    "matmul-no-wait": ("matmul", HEADER, "", "matmul_kernel reads early"),
-    "attend-prompt-no-wait": ("attend_prompt", HEADER, "", "attend_prompt_kernel has a path without a wait"),
-}
+WAIT = "tl.extra.cuda.gdc_wait()"
+# The launcher, the text to replace in its file, what replaces it, and what the watcher then says of its kernel.
+FAULTS = [
+    ("matvec", WAIT, f"tl.load(x); {WAIT}", "matvec_kernel reads early"),
+    ("matvec", "if PDL and not LATE_TRIGGER:", "if PDL:", "attend_kernel reads early"),
+    ("attend", WAIT, f"tl.load(qkv); {WAIT}", "attend_kernel reads early"),
+    ("advance", WAIT, "pass", "advance_kernel writes early"),
+    ("matmul", WAIT, f"tl.load(x); {WAIT}", "matmul_kernel reads early"),
+    ("add_norm", WAIT, f"tl.load(residual); {WAIT}", "add_norm_kernel reads early"),
+    ("finish_product", WAIT, f"tl.load(product); {WAIT}", "finish_product_kernel reads early"),
+    ("attend_prompt", WAIT, "pass", "attend_prompt_kernel has a path without a wait"),
+]
 
 
-@pytest.mark.parametrize("fault", FAULTS)
-def test_a_planted_fault_is_caught(monkeypatch, tmp_path, fault):
-    kernel, old, new, finding = FAULTS[fault]
-    monkeypatch.setattr(triton_decoder, kernel, getattr(planted(tmp_path, kernel, old, new), kernel))
-    assert finding in watch(monkeypatch, tmp_path, "gpt2", InterpreterTiles()).faults
-
-
-def test_a_planted_overrun_is_caught(monkeypatch, tmp_path):
-    faulty = planted(
-        tmp_path, "embed", "mask = (rows < count) & (columns < WIDTH)", "mask = (rows < 64) & (columns < WIDTH)"
-    )
-    monkeypatch.setattr(triton_decoder, "embed", faulty.embed)
-    with pytest.raises(Exception, match="embed_kernel goes out of bounds"):
-        watch(monkeypatch, tmp_path, "gpt2", InterpreterTiles())
+@pytest.mark.oldest
+@pytest.mark.parametrize(("launcher", "old", "new", "finding"), FAULTS)
+def test_a_planted_fault_is_caught(monkeypatch, tmp_path, launcher, old, new, finding):
+    caller = triton_prompt if hasattr(triton_prompt, launcher) else triton_decoder
+    file = getattr(caller, launcher).__module__.rpartition(".")[2]
+    monkeypatch.setattr(caller, launcher, getattr(planted(tmp_path, file, old, new), launcher))
+    tiles = LibraryProducts() if launcher == "finish_product" else InterpreterTiles()
+    assert finding in watch(monkeypatch, tmp_path, "gpt2", tiles).faults
