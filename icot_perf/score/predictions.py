@@ -7,6 +7,7 @@ from icot_perf.errors import InputError
 from icot_perf.score.counts import Score
 from icot_perf.tasks.answers import Scoring
 from icot_perf.tasks.columns import gold_column, output_column
+from icot_perf.tasks.doubts import cut_short, lone_wordy_row, refuse_summaries
 from icot_perf.tasks.predictions import judge_predictions
 from icot_perf.tasks.rules import Verdict
 from icot_perf.tasks.tables import Row, read_table
@@ -34,6 +35,10 @@ def score_file(path: Path, scoring: Scoring, prediction: str | None, gold: str |
     by_value, golds = scoring.rule != "exact", list(map(of_gold.value, rows))
     outputs = output_column(rows, list(map(of_output.value, rows)), "prediction", by_value=by_value)
     targets = gold_column(rows, golds, "gold", by_value=by_value)
+    if rows[0].delimiter:  # a spreadsheet, in which someone may have added rows of their own
+        refuse_summaries((row.place, str(next(iter(row.cells.values())))) for row in rows[-1:])
+        notes += tuple(lone_wordy_row([(row.place, target) for row, target in zip(rows, targets, strict=True)]))
+        notes += (cut_short(targets[-1]),) * rows[-1].may_be_cut
     verdicts, used, more = judge_predictions(outputs, targets, [f"{row.place}: the gold" for row in rows], scoring)
     _refuse_lost_decimals(rows, golds, verdicts)
     correct = sum(verdict.correct for verdict in verdicts)

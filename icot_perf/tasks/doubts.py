@@ -1,7 +1,7 @@
 """What a task's file may hold that its author did not mean to be measured, or meant to be and is not."""
 
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import PurePath
 
 from icot_perf.errors import InputError
@@ -40,31 +40,46 @@ def _adds(value: object, question: str) -> bool:
     return is_content and not (text in question and re.search(rf"(?<!\w){re.escape(text)}(?!\w)", question))
 
 
-def cut_short(last: Example) -> str:
+def blank_parts(rows: Sequence[Row], columns: Collection[str]) -> Iterator[str]:
+    for name in sorted(columns):
+        if blank := [row for row in rows if is_blank(row.cells.get(name))]:
+            yield f"The column {name!r} is empty in {len(blank)} of {len(rows)} questions, first in {_short(blank[0].place)}."
+
+
+def cut_short(answer: str) -> str:
     return (
-        f"The last line of the task has no line end, so it may be cut short; its answer is {last.answer!r}. "
+        f"The last line of the file has no line end, so it may be cut short; its answer is {answer!r}. "
         "If it is whole, end it with a line break."
     )
 
 
 def odd_rows(examples: Sequence[Example]) -> Iterator[str]:
     """A summary row is refused. Repeats, and a first or last row unlike all others, get a note."""
-    for example in examples:
-        if _SUMMARY.fullmatch(example.question):
-            raise InputError(f"{example.place}: {example.question!r} sums up other rows. Remove that row.")
+    refuse_summaries((example.place, example.question) for example in examples)
     first_of: dict[str, Example] = {}
     if repeats := [one for one in examples if first_of.setdefault(one.question, one) is not one]:
         yield (
             f"{len(repeats)} of the {len(examples)} examples repeat an earlier question, and count each time "
-            f"(the first is {_short(repeats[0])})."
+            f"(the first is {_short(repeats[0].place)})."
         )
-    has_digit = [bool(re.search(r"\d", example.question + example.answer)) for example in examples]
-    if len(examples) > 2 and has_digit.count(False) == 1 and not (has_digit[0] and has_digit[-1]):
-        odd = examples[has_digit.index(False)]
-        yield f"Only {_short(odd)} has no number, so it may be a row of units or remarks. It counts as an example."
+    yield from lone_wordy_row([(example.place, example.question + example.answer) for example in examples])
 
 
-def _short(example: Example) -> str:
+def refuse_summaries(rows: Iterable[tuple[str, str]]) -> None:
+    """Each row is its place, and the text that would name it."""
+    for place, text in rows:
+        if _SUMMARY.fullmatch(text.strip()):
+            raise InputError(f"{place}: {text!r} sums up other rows. Remove that row.")
+
+
+def lone_wordy_row(rows: Sequence[tuple[str, str]]) -> Iterator[str]:
+    has_digit = [bool(re.search(r"\d", text)) for _, text in rows]
+    if len(rows) > 2 and has_digit.count(False) == 1 and not (has_digit[0] and has_digit[-1]):
+        odd = _short(rows[has_digit.index(False)][0])
+        yield f"Only {odd} has no number, so it may be a row of units or remarks. It counts as an example."
+
+
+def _short(place: str) -> str:
     """Without the folders, which are no part of a table."""
-    source, _, spot = example.place.rpartition(", ")
+    source, _, spot = place.rpartition(", ")
     return f"{spot} of {PurePath(source).name}"

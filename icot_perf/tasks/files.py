@@ -42,7 +42,7 @@ def _paper_task(path: Path) -> Task:
     if not examples:
         raise InputError(f"{path} has no examples. Write one a line, as {_PAPER_LINE!r}.")
     is_unended = examples[-1].place.endswith(f" {len(lines)}")
-    return Task(tuple(examples), notes=(cut_short(examples[-1]),) * is_unended)
+    return Task(tuple(examples), notes=(cut_short(examples[-1].answer),) * is_unended)
 
 
 def _paper_example(line: str, place: str) -> Example:

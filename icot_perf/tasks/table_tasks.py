@@ -7,7 +7,7 @@ from icot_perf.errors import InputError
 from icot_perf.tasks.answers import MARKER, gold_answer
 from icot_perf.tasks.choices import OPTION_COLUMNS, gold_letters, read_options
 from icot_perf.tasks.columns import cell_text, gold_column
-from icot_perf.tasks.doubts import cut_short, left_out
+from icot_perf.tasks.doubts import blank_parts, cut_short, left_out
 from icot_perf.tasks.examples import Example, Task
 from icot_perf.tasks.layouts import Layout, Templates, find_layout
 from icot_perf.tasks.tables import Row, is_blank
@@ -36,9 +36,9 @@ def table_task(rows: Sequence[Row], own: Templates) -> Task:
     examples = list(map(Example, questions, chains, golds, (row.place for row in rows)))
     names = rows[0].cells
     used = {*question.columns(names), *answer.columns(names), *chain_columns, layout.numbers}
-    notes = [*left_out(rows, questions, used)]
+    notes = [*left_out(rows, questions, used), *blank_parts(rows, question.columns(names))]
     if rows[-1].may_be_cut and list(names)[-1] in used:
-        notes.append(cut_short(examples[-1]))
+        notes.append(cut_short(examples[-1].answer))
     return Task(tuple(examples), rule=rule, notes=tuple(notes))
 
 

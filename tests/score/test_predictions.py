@@ -110,3 +110,10 @@ def test_bad_input_exits_2_with_one_line(tmp_path):
     done = run(tmp_path / "none.jsonl", "--json")
     assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "", 1)
     assert "none.jsonl cannot be read" in done.stderr
+
+
+def test_a_spreadsheets_own_rows_never_count_silently(write):
+    pairs = [("#### 1", "1"), ("#### 2", "2")]
+    with pytest.raises(InputError, match="line 4: 'Total' sums up"):
+        score(write(*pairs, ("Total", "3"), name="p.csv"))
+    assert "line 2 of p.csv has no number" in score(write(("", "(kg)"), *pairs, name="p.csv")).notes[0]

@@ -169,6 +169,7 @@ def test_each_gsm8k_question_with_a_special_character_survives_alone(encoding, l
         ("t.csv", CSV + "What is 6 × 7?,42\n", "1 of the 3 examples repeat"),
         ("t.csv", CSV.replace("answer\n", "answer\n(text),(dollars)\n"), "line 2 of t.csv has no number"),
         ("t.csv", CSV[:-2], "may be cut short; its answer is '4'"),
+        ("t.csv", "body,question,answer\n,How many?,2\n", "'body' is empty in 1 of 1"),
         ("t.txt", "1 2 * 3 4|| #### 3 0", "may be cut short"),
     ],
 )
