@@ -43,7 +43,8 @@ def _adds(value: object, question: str) -> bool:
 def blank_parts(rows: Sequence[Row], columns: Collection[str]) -> Iterator[str]:
     for name in sorted(columns):
         if blank := [row for row in rows if is_blank(row.cells.get(name))]:
-            yield f"The column {name!r} is empty in {len(blank)} of {len(rows)} questions, first in {_short(blank[0].place)}."
+            first = _short(blank[0].place)
+            yield f"The column {name!r} is empty in {len(blank)} of {len(rows)} questions, first in {first}."
 
 
 def cut_short(answer: str) -> str:
