@@ -47,9 +47,12 @@ def check_study(folder: Path, stored: Study, study: Study) -> None:
 
 
 def as_stored(study: Study, stored: Study) -> Study:
-    """A run with PDL off stays so when the setting is left out, which is what format 1 stored for that."""
+    """With what format 1 stored: PDL off where the setting is left out, and no swept values."""
     if study.settings.pdl is None and stored.settings.pdl is False:
-        return replace(study, settings=replace(study.settings, pdl=False))
+        study = replace(study, settings=replace(study.settings, pdl=False))
+    if not any(row.sweep for group in stored.groups for row in group.rows):
+        groups = (replace(group, rows=tuple(replace(row, sweep={}) for row in group.rows)) for group in study.groups)
+        study = replace(study, groups=tuple(groups))
     return study
 
 

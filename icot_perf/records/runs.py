@@ -14,7 +14,8 @@ from icot_perf.records.conditions import Environment, Snapshot
 from icot_perf.records.engines import EngineChoice
 from icot_perf.records.study import Dtype, Rule, Study
 
-StopReason = Literal["eos", "cap", "context", "assumed"]  # assumed: a timing-only row reached the gold's length
+# assumed: a timing-only row reached the gold's length. stop: a stop string, or the user's own loop, ended the output.
+StopReason = Literal["eos", "cap", "context", "assumed", "stop"]
 
 
 class Sample(Record):
@@ -37,6 +38,7 @@ class Sample(Record):
     past_answer: bool  # the model had finished its answer, and the stop rule let it go on
     latency_ns: int
     passes: int | None = None  # the forward passes that this call needed; None if they were not counted
+    reasoning_tokens: int | None = None  # of `token_ids`, those before the answer; None if that cannot be told
 
 
 class Reading(Record):
@@ -69,6 +71,7 @@ class Kernel(Record):
     calls: int
     opening_ns: int  # summed over the traced prefills and hidden passes
     step_ns: int  # summed over the traced decode steps
+    thought_ns: int | None = None  # the part of `opening_ns` that the hidden passes took; None if it is not known
 
 
 class Trace(Record):
@@ -120,6 +123,9 @@ class RowRecord(Record):
     gold_tokens: float | None = None  # the mean length of the first gold outputs, in the method's format
     last_marker: bool = False  # the answer follows the last marker, not the first
     asks_for_box: bool = False  # the prompt asks for the answer in \boxed{}
+    adaptive: bool = False  # the hidden passes vary by example, so `hidden_passes` says nothing
+    own_loop: bool = False  # the method's own `generate` was timed, and `hidden_passes` says nothing
+    peak_memory_bytes: int | None = None  # of the row's weights, caches and activations on the device
     interpreted: bool = False  # run by Triton's interpreter: latencies mean nothing
     notices: tuple[str, ...] = ()  # sentences that every table must carry
     setup_s: float | None = None
@@ -147,6 +153,7 @@ class Turn(Record):
     rounds: int
     rows: tuple[RowRecord, ...] = field(name="contenders")
     rounds_done: int = 0
+    interleave: Literal["example", "round"] = "round"  # after how much the rows change places
     finished: bool = False  # all rounds, the closing parity check and the probes are done
 
     def with_row(self, position: int, row: RowRecord) -> "Turn":

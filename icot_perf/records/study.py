@@ -9,7 +9,9 @@ from icot_perf.records import Record
 Dtype = Literal["float32", "bfloat16", "float16"]
 Rule = str  # one of `tasks.rules.RULES`, or FILE.py:FUNCTION
 Count = Annotated[int, Meta(ge=1, le=1_000_000)]
-METHOD_SETTINGS = ("latents", "lora_alpha", "pause_token")  # of a row; only some methods take them
+Value = bool | int | float | str
+# Of a row; only some methods take them.
+METHOD_SETTINGS = ("latents", "lora_alpha", "pause_token", "system", "shots", "shot_count")
 Label = Annotated[str, Meta(min_length=1, max_length=200)]
 
 
@@ -30,6 +32,13 @@ class Row(Record):
     lora_alpha: Annotated[float, Meta(gt=0, le=1e6)] | None = None
     pause_token: str | int | None = None
     series: str | None = None  # shared by the rows of one sweep, which a figure joins into a curve
+    sweep: dict[str, Value] = {}  # noqa: RUF012 (the row's value of each swept key; format 1 did not record them)
+    settings: dict[str, Value] = {}  # noqa: RUF012 (those that the method declares)
+    model_class: str | None = None  # FILE.py:CLASS or MODULE:CLASS
+    system: str | None = None
+    shots: str | None = None  # a source, as a task's
+    shot_count: Count | None = None
+    stop: tuple[Annotated[str, Meta(min_length=1, max_length=200)], ...] | None = None
 
 
 class Group(Record):
@@ -61,6 +70,8 @@ class Settings(Record):
     clock_tolerance: Annotated[float, Meta(ge=0, le=1)] = 0.02  # how far apart a round's SM clocks may lie
     retries: Annotated[int, Meta(ge=0, le=20)] = 2  # how often an invalid round is measured again
     trace: bool = False
+    trust_remote_code: bool = False
+    interleave: Literal["example", "round"] | None = None  # None leaves it to the run
 
 
 class Study(Record):

@@ -4,27 +4,39 @@ import itertools
 import math
 import re
 import tomllib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, get_args
 
 from icot_perf.errors import InputError
-from icot_perf.records.study import Dtype, Group, Row, Settings, Study
+from icot_perf.records.study import Dtype, Group, Row, Settings, Study, Value
 from icot_perf.studies.checks import as_list, check_keys, check_rules, convert, convert_values
 from icot_perf.studies.paths import code_path, model_path, task_path
 from icot_perf.text import suggestion
 
 STUDY_VERSION = 1
 MAX_BYTES, MAX_ROWS = 2**20, 5000
-_ROW_SETTINGS = tuple(field for field in Row.__struct_fields__ if field != "series")
-_SETTINGS = (*Settings.__struct_fields__, "format_version", "dtype")
+_ROW_SETTINGS = tuple(field for field in Row.__struct_fields__ if field not in ("series", "sweep", "settings"))
+_SETTINGS = (
+    *(field for field in Settings.__struct_fields__ if field != "trust_remote_code"),
+    "format_version",
+    "dtype",
+)
 _GROUP_KEYS = ("label", "baseline", "dtype", "tasks", "rows")
 _TASK_KEYS = ("source", "question", "answer", "rule", "limit")
 _ROW_KEYS = (*_ROW_SETTINGS, "tasks", "sweep")
 _TEMPLATES = ("label", "model", "base")  # where {task} and a sweep's keys are filled in
 _PLACEHOLDER = re.compile(r"\{(\w+)\}")
 
+_PATHS = {
+    **dict.fromkeys(("model", "base"), model_path),
+    **dict.fromkeys(("method", "rule", "model_class"), code_path),
+    "shots": task_path,
+}
+
 Table = dict[str, Any]
+# From a method, and the keys of its row that are none of ours, to the settings that the method declares.
+Declared = Callable[[str, Sequence[str]], Sequence[str]]
 
 
 class StudyFile(NamedTuple):
@@ -33,8 +45,10 @@ class StudyFile(NamedTuple):
     swept: frozenset[str] = frozenset()  # the keys of all sweeps, whose values stand in labels
 
 
-def read_study(path: Path) -> StudyFile:
+def read_study(path: Path, declared: Declared = lambda method, keys: ()) -> StudyFile:
     document, where = _parse(path), str(path)
+    if "trust_remote_code" in document:
+        raise InputError(f"{path} cannot switch on trust_remote_code. Remove it, and give --trust-remote-code.")
     _check_keys(document, [*_SETTINGS, "tasks", "groups", "slurm"], where)
     if (version := document.pop("format_version", STUDY_VERSION)) != STUDY_VERSION:
         found = f"{path} has format_version {version!r}, and this release reads {STUDY_VERSION}"
@@ -54,7 +68,7 @@ def read_study(path: Path) -> StudyFile:
     groups: list[Group] = []
     counter = itertools.count(1)
     for number, table in enumerate(tables, 1):
-        groups += _groups({"dtype": dtype} | table, sources, folder, counter, f"{where}, group {number}")
+        groups += _groups({"dtype": dtype} | table, sources, folder, counter, declared, f"{where}, group {number}")
     _refuse_repeats([(group.label, group.task) for group in groups], f"{where} has two groups")
     check_rules(groups, where)
     swept = frozenset(key for table in tables for row in table["rows"] for key in row.get("sweep", ()))
@@ -104,7 +118,7 @@ def _task(task: str | Table, folder: Path, where: str) -> Table:
 
 
 def _groups(
-    table: Table, sources: dict[str, Table], folder: Path, counter: Iterator[int], where: str
+    table: Table, sources: dict[str, Table], folder: Path, counter: Iterator[int], declared: Declared, where: str
 ) -> Iterator[Group]:
     """One for each of the table's tasks that any of its rows runs. `counter` counts the whole study's rows."""
     _check_keys(table, _GROUP_KEYS, where)
@@ -114,9 +128,10 @@ def _groups(
     rows: dict[str, list[Row]] = {task: [] for task in _chosen_tasks(table, list(sources), where)}
     for number, row in enumerate(row_tables, 1):
         place = f"{where}, row {number}"
-        _check_keys(row, _ROW_KEYS, place)
+        own = _own_settings(row, folder, declared)
+        _check_keys(row, [*_ROW_KEYS, *own], place)
         for task in _chosen_tasks(row, list(rows), place):
-            for swept in _swept_rows(row, task, folder, place):
+            for swept in _swept_rows(row, own, task, folder, place):
                 if next(counter) > MAX_ROWS:
                     raise InputError(f"{place} takes the study past {MAX_ROWS:,} rows. Split it into several.")
                 rows[task].append(swept)
@@ -131,6 +146,13 @@ def _groups(
         yield group
 
 
+def _own_settings(row: Table, folder: Path, declared: Declared) -> Sequence[str]:
+    """The method is asked only if the row has a key that could be one, since asking imports it."""
+    sweep, method = row.get("sweep"), row.get("method")
+    keys = [key for key in [*row, *(sweep if isinstance(sweep, dict) else ())] if key not in _ROW_KEYS]
+    return declared(code_path(method, folder), keys) if keys and isinstance(method, str) else ()
+
+
 def _chosen_tasks(table: Table, available: list[str], where: str) -> list[str]:
     chosen = convert(as_list(table.pop("tasks", available)), list[str], f"{where}, tasks")
     if not chosen:
@@ -141,19 +163,20 @@ def _chosen_tasks(table: Table, available: list[str], where: str) -> list[str]:
     return [task for task in available if task in chosen]
 
 
-def _swept_rows(table: Table, task: str, folder: Path, where: str) -> Iterator[Row]:
+def _swept_rows(table: Table, own: Sequence[str], task: str, folder: Path, where: str) -> Iterator[Row]:
     """A row for each combination of the sweep's values. A key is a setting, or a {placeholder} in the model's path."""
     fields = dict(table)
-    sweep = convert_values(fields.pop("sweep", {}), list[str | int | float | bool], f"{where}, sweep")
+    sweep = convert_values(fields.pop("sweep", {}), list[Value], f"{where}, sweep")
     if twice := [key for key in sweep if key in fields]:
         raise InputError(f"{where} both sets and sweeps {twice[0]!r}. Keep one of the two.")
     used = [name for key in ("model", "base") for name in _PLACEHOLDER.findall(str(fields.get(key)))]
-    check_keys(sweep, [key for key in [*_ROW_SETTINGS, *used] if key not in ("label", "task")], f"{where}, sweep")
+    check_keys(sweep, [key for key in [*_ROW_SETTINGS, *own, *used] if key not in ("label", "task")], f"{where}, sweep")
     if not 0 < math.prod(map(len, sweep.values())) <= MAX_ROWS:
         raise InputError(f"{where} has a sweep of no rows, or of more than {MAX_ROWS:,}. Correct its lists.")
     for values in itertools.product(*sweep.values()):
         point = dict(zip(sweep, values, strict=True))
-        filled = fields | {key: value for key, value in point.items() if key in _ROW_SETTINGS}
+        filled = fields | {key: value for key, value in point.items() if key in (*_ROW_SETTINGS, *own)}
+        settings = convert_values({key: filled.pop(key) for key in own if key in filled}, Value, where)
         for key in (key for key in _TEMPLATES if isinstance(filled.get(key), str)):
             filled[key] = _fill(filled[key], point | {"task": task})
         if point and isinstance(label := fields.get("label"), str):
@@ -162,10 +185,10 @@ def _swept_rows(table: Table, task: str, folder: Path, where: str) -> Iterator[R
                 "series": _fill(label, {"task": task}),
                 "label": f"{filled['label']} ({unnamed})" if unnamed else filled["label"],
             }
-        for key, resolve in (("model", model_path), ("base", model_path), ("method", code_path), ("rule", code_path)):
+        for key, resolve in _PATHS.items():
             if isinstance(filled.get(key), str):
                 filled[key] = resolve(filled[key], folder)
-        yield convert(filled, Row, where)
+        yield convert(filled | {"stop": as_list(filled.get("stop")), "sweep": point, "settings": settings}, Row, where)
 
 
 def _fill(template: str, values: Table) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, TypedDict, TypeVar
 
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 from typer import Option
 
 from icot_perf.commands import BASE, DEVICE, DTYPE
@@ -153,7 +153,7 @@ def _overridden(study: Study, given: dict[str, Any]) -> Study:
         limit = None if "limit" in given else group.limit
         groups.append(_changed(group, changes | {"dtype": given.get("dtype", group.dtype), "limit": limit}))
     settings = _changed(study.settings, {key: given[key] for key in Settings.__struct_fields__ if key in given})
-    return Study(settings, tuple(groups))
+    return replace(study, settings=settings, groups=tuple(groups))
 
 
 def _overridden_row(row: Row, is_baseline: bool, given: dict[str, Any]) -> Row:
