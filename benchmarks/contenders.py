@@ -7,9 +7,10 @@ from typing import NamedTuple
 import torch
 
 from benchmarks.peers import PEERS
-from benchmarks.workloads import WORKLOADS, peak_host_bytes, plan_workload
+from benchmarks.workloads import WORKLOADS, plan_workload
 from icot_perf.engines import ENGINES
 from icot_perf.machine.device import find_device, open_device
+from icot_perf.machine.memory import peak_resident_bytes
 from icot_perf.measuring.clock import Call, time_calls
 from icot_perf.measuring.loaded_row import LoadedRow, SharedWeights
 from icot_perf.measuring.parity import Output
@@ -58,4 +59,4 @@ def check_outputs(workload: str, outputs: list[Output]) -> None:
 
 
 def peak_bytes() -> int:
-    return torch.cuda.max_memory_allocated() if torch.cuda.is_initialized() else peak_host_bytes()
+    return torch.cuda.max_memory_allocated() if torch.cuda.is_initialized() else peak_resident_bytes()

@@ -25,9 +25,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from benchmarks.workloads import peak_host_bytes
 from icot_perf.engines import ENGINES
 from icot_perf.engines.runner import Engine, Request, Runner, Workload
+from icot_perf.machine.memory import peak_resident_bytes
 from icot_perf.measuring.clock import time_calls
 from icot_perf.models.network import Network
 from icot_perf.profile import profile
@@ -69,7 +69,7 @@ def _instant_run(examples: int) -> tuple[float, float]:
         with tempfile.TemporaryDirectory() as folder:
             started = time.perf_counter()
             profile(limit=limit, device="cpu", out=folder, **pair)
-            costs.append((time.perf_counter() - started, peak_host_bytes() / 1e6))
+            costs.append((time.perf_counter() - started, peak_resident_bytes() / 1e6))
     return costs[2][0], costs[2][1] - costs[1][1]
 
 

@@ -28,7 +28,8 @@ import torch
 
 from icot_perf.analysis.diagnosis.results import Comparison
 from icot_perf.compare import compare
-from icot_perf.engines.hf import HfDecoder, HfRunner
+from icot_perf.engines.hf import HfRunner
+from icot_perf.engines.hf_decoder import HfDecoder
 from icot_perf.machine.environment import describe_environment
 from icot_perf.machine.nvml import CardReader, open_card
 from icot_perf.models.shapes import SHAPES

@@ -1,7 +1,6 @@
 """What the benchmarks have in common: their options, and a model planned on prompts of stated lengths."""
 
 import argparse
-from pathlib import Path
 
 import torch
 
@@ -33,8 +32,3 @@ def plan_workload(
     """With the tiles that `profile` would use."""
     choice = EngineChoice(candidate, tuned_tiles=known_tiles(candidate, *subject))
     return PlannedRow(synthetic_row(checkpoint, *lengths, examples), subject.dtype_name, choice)
-
-
-def peak_host_bytes() -> int:
-    """Of this process, on Linux. getrusage would start from its parent's peak."""
-    return 1024 * int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])

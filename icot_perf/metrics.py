@@ -21,7 +21,7 @@ def compute_metrics(
 ) -> dict[str, Any]:
     """`accuracy` of the caller's predictions, and `speed_normalized` of `model` over `baseline_model` on `task`.
 
-    A model is a path, a hub id, or a transformers model in memory. `options` are those of `profile`; the run folder is
+    A model is a path, a hub id, or a module in memory. `options` are those of `profile`; the run folder is
     kept only if `out` is among them. The result also has `speed_interval`, and `notes`: read them before you quote it.
     """
     from icot_perf.commands import notify
@@ -40,10 +40,14 @@ def compute_metrics(
     if unparsed := sum(verdict.answer is None for verdict in verdicts):
         notes += (f"{unparsed} of {len(verdicts)} predictions hold no answer, and count as not correct.",)
     with tempfile.TemporaryDirectory(prefix="icot_perf-") as scratch:
-        pair: dict[str, Any] = {
-            key: _on_disk(value, Path(scratch, key), has_base=options.get("base") is not None)
-            for key, value in (("model", model), ("baseline", baseline_model))
-        }
+        pair = {"model": model, "baseline": baseline_model}
+        for key, value in pair.items():
+            if _saves_another_layout(value):
+                pair[key] = Path(scratch, key)
+                value.save_pretrained(pair[key])
+                notes += (f"The {key} was timed from the checkpoint that it saves, and not through its own code.",)
+            else:
+                pair[key] = _merged(value)
         arguments: dict[str, Any] = options | pair | {"out": options.get("out") or Path(scratch, "run")}
         report = profile(task=task, **arguments)
     if failed := next((row for row in report.rows if row.failure), None):
@@ -60,30 +64,17 @@ def compute_metrics(
     }
 
 
-def _on_disk(model: Any, folder: Path, has_base: bool) -> str | os.PathLike[str]:
-    """A model in memory is saved, so that it is checked and loaded as any other and is itself left untouched."""
-    if isinstance(model, str | os.PathLike):
-        return model
-    if not hasattr(model, "save_pretrained"):
-        raise InputError(
-            f"The {folder.name} is a {type(model).__name__}. Give a path, a hub id or a transformers model."
-        )
-    from icot_perf.models.locations import locate
-    from icot_perf.models.quiet import quietly
-    from icot_perf.models.tokenizer_files import has_tokenizer, read_tokenizer
+def _saves_another_layout(model: Any) -> bool:
+    """As the ICoT authors' wrapper does, which is no transformers model and has no tokenizer's place to name."""
+    return hasattr(model, "save_pretrained") and not hasattr(model, "name_or_path")
 
-    if hasattr(model, "merge_and_unload"):  # PEFT would save the adapter alone, and its base may have changed in memory
-        model = copy.deepcopy(model).merge_and_unload()
-    with quietly():
-        model.save_pretrained(folder)
-        # The ICoT authors' wrapper has no name_or_path: the config that it saves names its tokenizer.
-        if not has_base and hasattr(model, "name_or_path"):
-            remedy = f"The {folder.name} is in memory without its tokenizer: give base= a folder or a hub id with it."
-            if not model.name_or_path:
-                raise InputError(remedy)
-            commit = None if Path(model.name_or_path).exists() else getattr(model.config, "_commit_hash", None)
-            home = locate("@".join(filter(None, (model.name_or_path, commit))), weights=False, remedy=remedy)
-            if not has_tokenizer(home):
-                raise InputError(remedy)
-            read_tokenizer(home).save(folder)
-    return folder
+
+def _merged(model: Any) -> Any:
+    """An adapter is timed folded into a copy of its base, as one on disk is, unless that would lose a hook."""
+    from icot_perf.models.own_parts import hooks
+
+    return (
+        copy.deepcopy(model).merge_and_unload()
+        if hasattr(model, "merge_and_unload") and not any(hooks(model))
+        else model
+    )

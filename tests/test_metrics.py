@@ -88,7 +88,7 @@ def test_a_model_built_from_a_config_needs_a_tokenizer(folder):
     [
         ({"golds": ["1", "2"]}, "1 predictions and 2 golds"),
         ({"baseline_model": None}, "baseline_model is None"),
-        ({"model": torch.nn.Linear(1, 1)}, "The model is a Linear"),
+        ({"model": [1]}, "The model is a list"),
         ({"engines": ["hf", "compiled"]}, "one engine"),
         ({"limt": 3}, "Did you mean 'limit'"),
     ],

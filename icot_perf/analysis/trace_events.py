@@ -6,9 +6,11 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from msgspec.structs import replace
+
 from icot_perf.records.runs import Kernel, Trace
 
-__all__ = ["EXAMPLE", "PREFILL", "PREFILL_AND_HIDDEN", "STEP", "summarize_events"]
+__all__ = ["EXAMPLE", "PREFILL", "PREFILL_AND_HIDDEN", "STEP", "summarize_events", "with_thought"]
 
 EXAMPLE, PREFILL, PREFILL_AND_HIDDEN, STEP = "example", "prefill", "prefill and hidden passes", "decode step"
 _ON_THE_DEVICE = ("kernel", "gpu_memcpy", "gpu_memset")
@@ -61,6 +63,13 @@ def summarize_events(events: Sequence[Event], tokens: Sequence[int], on_gpu: boo
         launches_per_token=launches / len(phases),
         busy_share=times.total() / sum(example.end_ns - example.start_ns for example in examples),
     )
+
+
+def with_thought(trace: Trace, prefills: Trace | None) -> Trace:
+    """Hidden passes share a graph with the prefill, so they are what the same examples take less without them."""
+    without = {kernel.name: kernel.opening_ns for kernel in (prefills or trace).kernels}
+    kernels = (replace(one, thought_ns=max(0, one.opening_ns - without.get(one.name, 0))) for one in trace.kernels)
+    return replace(trace, kernels=tuple(kernels))
 
 
 def _span(event: Event) -> _Span:

@@ -13,14 +13,13 @@ from icot_kernels.operands import normalize
 from icot_kernels.protocol import EMPTY, POSITION, STATE_SIZE
 from icot_perf.engines import forward
 from icot_perf.engines.bound import Compiled
-from icot_perf.engines.graphs import Capturer, GraphRunner, round_up
+from icot_perf.engines.graphs import Capturer, round_up
 from icot_perf.engines.packed import PackedEngine
 from icot_perf.engines.runner import Runner, Workload
+from icot_perf.engines.stepwise import graph_runner
 from icot_perf.methods.method import Edit, Prompt
 from icot_perf.models.network import Network
 from icot_perf.models.weights import Weights
-
-_VARIANTS = 256  # shapes × dtypes that one process may compile; torch's own limit is 8
 
 _run_block, _pick = Compiled(forward.run_block), Compiled(forward.pick)
 
@@ -41,18 +40,18 @@ class CompiledEngine(PackedEngine):
 
     def runner(self, loaded: Sequence[Any], extras: Mapping[str, Tensor], workload: Workload) -> Runner:
         decoders = [CompiledDecoder(weights, workload) for weights in loaded]
-        with torch._dynamo.config.patch(recompile_limit=_VARIANTS, accumulated_recompile_limit=_VARIANTS):
-            return GraphRunner(decoders, extras, workload, Capturer(self.device))
+        return graph_runner(decoders, extras, workload, Capturer(self.device))
 
 
 class CompiledDecoder:
     def __init__(self, weights: Weights, workload: Workload) -> None:
         self._weights = weights
         self._special_ids = workload.banned_id, workload.other_eos_ids
-        device = weights.token_table.device
+        self.device = device = weights.token_table.device
         # One more than any span, or the compiler would treat a full cache as a case of its own.
         capacity = self.span(self.padded(max(workload.prompt_lengths)) + workload.positions) + 1
         self._cache = weights.new_cache(capacity)
+        self.cache_bytes = sum(keys.nbytes + values.nbytes for keys, values in self._cache)
         self._counting = torch.arange(capacity, dtype=torch.int32, device=device)
         self._state = torch.zeros(STATE_SIZE, dtype=torch.int32, device=device)
         self._position = self._state[POSITION : POSITION + 1]
@@ -82,11 +81,14 @@ class CompiledDecoder:
         positions = torch.minimum(self._counting[: self._reach], self._position)
         self._pass(self.embed(prompt.ids[positions]), positions, edit)
 
-    def append(self, embeddings: Tensor) -> None:
+    def append(self, embeddings: Tensor, span: int | None = None) -> None:
         positions = self._position + 1 + self._counting[: len(embeddings)]
         self._position += len(embeddings)
-        self._reach += len(embeddings)
+        self._reach = span or self._reach + len(embeddings)
         self._pass(embeddings, positions)
+
+    def rewind(self) -> None:
+        self._position.fill_(-1)
 
     def embed(self, ids: Tensor | int) -> Tensor:
         return self._weights.embed(ids)

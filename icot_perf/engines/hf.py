@@ -1,129 +1,89 @@
-"""Plain transformers, eager, with its own KV cache: the reference."""
+"""Plain transformers, eager, with its own KV cache: the reference, and the engine that runs the user's own code."""
 
 import inspect
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
-from functools import partial
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 
-from icot_perf.engines.runner import Engine, Request, Runner, Workload, not_a_number
-from icot_perf.methods.method import Edit, Model, Prompt
-from icot_perf.models.network import Network, load_module
-
-_CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")  # the first replaces the rest in newer releases
+from icot_perf.engines.hf_decoder import HfDecoder, cache_argument
+from icot_perf.engines.own_loop import OwnLoopRunner
+from icot_perf.engines.runner import Engine, Request, Runner, Workload, not_a_number, seed_generators
+from icot_perf.engines.thoughts import Thought, repeat
+from icot_perf.methods.method import Model, Prompt
+from icot_perf.models.lending import make_ready
+from icot_perf.models.looping import in_order
+from icot_perf.models.network import Network, load_module, stock_class
+from icot_perf.models.tensors import main_dtype
 
 
 class HfEngine(Engine):
-    is_reference = shows_phases = shows_logits = True
+    is_reference = shows_phases = shows_logits = runs_modules = True
 
     def obstacle(self, networks: Sequence[Network], dtype: torch.dtype) -> str | None:
-        for network in networks:
-            if _cache_argument(MODEL_FOR_CAUSAL_LM_MAPPING[type(network.config)]) is None:
+        for network in (network for network in networks if not (network.own_code or network.model_class)):
+            if not cache_argument(inspect.signature(stock_class(network.config).forward).parameters):
                 return f"transformers keeps no cache for {network.config.model_type}, so its speed would not compare"
         return None
 
     def load(self, network: Network, dtype: torch.dtype) -> Any:
-        return load_module(network, dtype, self.device)
+        if network.module is None:
+            return in_order(load_module(network, dtype, self.device), network.block_order)
+        return in_order(
+            make_ready(network.module, main_dtype(network.tensors), dtype, self.device), network.block_order
+        )
 
     def runner(self, loaded: Sequence[Any], extras: Mapping[str, Tensor], workload: Workload) -> Runner:
-        return HfRunner([HfDecoder(module, self.device) for module in loaded], extras, workload, self.device)
-
-
-class HfDecoder:
-    def __init__(self, module: Any, device: torch.device) -> None:
-        self._module = module
-        self._device = device
-        self._cache_argument = str(_cache_argument(type(module)))
-        self._can_skip_rows = "logits_to_keep" in inspect.signature(module.forward).parameters
-        self._cache: Any = None
-        self.passes = 0
-        self._hidden = self._logits = torch.empty(0)
-
-    def prefill(self, prompt: Prompt, edit: Edit | None = None) -> None:
-        self._cache = None
-        with ExitStack() as hooks:
-            if edit is not None:
-                for index, block in enumerate(self._blocks()):
-                    hooks.enter_context(block.register_forward_pre_hook(partial(_edit_last_position, edit, index)))
-            self.feed(prompt.ids[: int(prompt.length)])
-
-    def append(self, embeddings: Tensor) -> None:
-        self._forward(1, inputs_embeds=embeddings[None])
-
-    def feed(self, ids: Tensor, keep: int = 1) -> Tensor:
-        """One pass over token ids. Gives the logits of the last `keep`."""
-        self._forward(keep, input_ids=ids[None])
-        return self._logits
-
-    def embed(self, ids: Tensor | int) -> Tensor:
-        ids = torch.as_tensor(ids, device=self._device)
-        embeddings: Tensor = self._module.get_input_embeddings()(ids.reshape(-1))
-        return embeddings
-
-    def last_hidden(self) -> Tensor:
-        return self._hidden
-
-    def logits(self) -> Tensor:
-        return self._logits[-1:].float()
-
-    def _forward(self, keep: int, **inputs: Any) -> None:
-        self.passes += 1
-        inputs[self._cache_argument] = self._cache
-        if self._can_skip_rows:
-            inputs["logits_to_keep"] = keep
-        with self._keeping_head_input():
-            output = self._module(**inputs, use_cache=True, return_dict=True)
-        self._cache = next(output[name] for name in _CACHE_NAMES if name in output)
-        self._logits = output.logits[0, -keep:]
-
-    @contextmanager
-    def _keeping_head_input(self) -> Iterator[None]:
-        def keep(head: Any, arguments: tuple[Tensor, ...]) -> None:
-            self._hidden = arguments[0][0, -1:]
-
-        with self._module.get_output_embeddings().register_forward_pre_hook(keep):
-            yield
-
-    def _blocks(self) -> torch.nn.ModuleList:
-        return next(child for child in self._module.modules() if isinstance(child, torch.nn.ModuleList))
+        if workload.own_loop:
+            return OwnLoopRunner(workload.own_loop, loaded[-1], self.device)
+        return HfRunner(loaded, extras, workload, self.device)
 
 
 class HfRunner(Runner):
     def __init__(
-        self, decoders: Sequence[HfDecoder], extras: Mapping[str, Tensor], workload: Workload, device: torch.device
+        self, modules: Sequence[Any], extras: Mapping[str, Tensor], workload: Workload, device: torch.device
     ) -> None:
         super().__init__()
-        self._model, self._decoder = Model(tuple(decoders), extras), decoders[-1]
-        self._decoders = decoders
+        self._decoders = [HfDecoder(module, device, workload) for module in modules]
+        self._model, self._decoder = Model(tuple(self._decoders), extras), self._decoders[-1]
         self._workload = workload
         self._device = device
+        # A tensor that the user's module kept from inference mode would break its next training step.
+        self._without_gradients = torch.no_grad if workload.is_lent else torch.inference_mode
 
-    @torch.inference_mode()
+    @property
+    def keeps_cache(self) -> bool:
+        return self._decoder.keeps_cache
+
     def generate(self, request: Request) -> list[int]:
         ends = (request.eos_id, *self._workload.other_eos_ids)
         before = sum(decoder.passes for decoder in self._decoders)
-        with self.observer("opening"):
-            self._think(request)
-            token = self._pick(0)
-        tokens, eos_seen = [token], int(token in ends)
-        while len(tokens) < request.max_new_tokens and not 0 < request.eos_count == eos_seen:
-            with self.observer("step"):
-                self._decoder.feed(torch.tensor([token], device=self._device))
-                token = self._pick(len(tokens))
-            tokens.append(token)
-            eos_seen += token in ends
+        with self._without_gradients():
+            with self.observer("opening"):
+                self._think(request)
+                self.cap = self._workload.cap(request, self._decoder.filled)
+                token = self._pick(0)
+            tokens, eos_seen = [token], int(token in ends)
+            while not (len(tokens) >= self.cap or 0 < request.eos_count == eos_seen or self._workload.stops(tokens)):
+                with self.observer("step"):
+                    self._decoder.feed(torch.tensor([token], device=self._device))
+                    token = self._pick(len(tokens))
+                tokens.append(token)
+                eos_seen += token in ends
         self.passes = sum(decoder.passes for decoder in self._decoders) - before
         return tokens
 
     @torch.inference_mode()
-    def follow(self, request: Request, tokens: Sequence[int]) -> Tensor:
-        """The logits before each of `tokens`, had they been the ones picked: [len(tokens), vocabulary] in float32."""
-        self._think(request)
-        rows = [self._decoder.logits()]
+    def follow(self, request: Request, tokens: Sequence[int], thoughts: Sequence[Thought] = ()) -> Tensor:
+        """The logits before each of `tokens`, had they been the ones picked: [len(tokens), vocabulary] in float32.
+
+        With `thoughts`, those take the place of the method's own, and the logits after each of them come first.
+        """
+        rows = repeat(thoughts, self._model)
+        if not thoughts:
+            self._think(request)
+        rows.append(self._decoder.logits())
         if len(tokens) > 1:
             rows.append(self._decoder.feed(torch.tensor(tokens[:-1], device=self._device), len(tokens) - 1).float())
         return torch.cat(rows)
@@ -136,8 +96,10 @@ class HfRunner(Runner):
         return self._decoder.logits()[0]
 
     def _think(self, request: Request) -> None:
+        seed_generators(request, self._device)
+        self._decoder.filled = 0
         ids = torch.tensor(request.prompt_ids, device=self._device)
-        self._workload.think(self._model, Prompt(ids, torch.tensor([len(ids)])))
+        self._workload.think(self.watched(self._model), Prompt(ids, torch.tensor([len(ids)])))
 
     def _pick(self, index: int) -> int:
         logits = self.logits()
@@ -148,13 +110,3 @@ class HfRunner(Runner):
         if (token := int(torch.where(top.isnan(), -1, best))) < 0:  # one transfer for both
             raise not_a_number(index)
         return token
-
-
-def _cache_argument(model_class: Any) -> str | None:
-    parameters = inspect.signature(model_class.forward).parameters
-    return next((name for name in _CACHE_NAMES if name in parameters), None)
-
-
-def _edit_last_position(edit: Edit, index: int, block: Any, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
-    stream = arguments[0]
-    return torch.cat([stream[:, :-1], edit(index, stream[0, -1:])[None]], dim=1), *arguments[1:]

@@ -18,7 +18,7 @@ class PackedEngine(Engine):
     shows_phases = shows_logits = True
 
     def obstacle(self, networks: Sequence[Network], dtype: torch.dtype) -> str | None:
-        return next(filter(None, (unsupported(network.config) for network in networks)), None)
+        return next(filter(None, (network.own_code or unsupported(network.config) for network in networks)), None)
 
     def load(self, network: Network, dtype: torch.dtype) -> Weights:
         return pack(network, dtype, self.device)

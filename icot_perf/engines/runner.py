@@ -9,9 +9,10 @@ from typing import Any, ClassVar, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from icot_perf.errors import RunError
-from icot_perf.methods.method import Model, Prompt
-from icot_perf.models.network import Network
+from icot_perf.engines.thoughts import Thought, recorded
+from icot_perf.errors import InputError, RunError
+from icot_perf.methods.method import Model, Prompt, default_generator
+from icot_perf.models.network import MAX_CONTEXT, Network
 from icot_perf.records.engines import Tiles
 
 Phase = Literal["opening", "step"]  # the opening is the prefill, the hidden passes and the first token
@@ -25,6 +26,17 @@ class Request(NamedTuple):
     max_new_tokens: int
     eos_id: int
     eos_count: int  # stop at this many generated EOS; 0 runs to `max_new_tokens`
+    seed: int | None = None  # of torch's default generators, where the row may draw from them
+
+
+def seed_generators(request: Request, device: torch.device) -> None:
+    if request.seed is not None:
+        for generator in {torch.default_generator, default_generator(device)}:
+            generator.manual_seed(request.seed)
+
+
+def _never(tokens: Sequence[int]) -> bool:
+    return False
 
 
 class Workload(NamedTuple):
@@ -38,15 +50,60 @@ class Workload(NamedTuple):
     positions: int  # the most that any request takes in all
     may_pad: bool = True  # False if `think` acts on the number of the prompt's ids, which padding would change
     other_eos_ids: tuple[int, ...] = ()  # they count as a request's `eos_id` does
+    stops: Callable[[Sequence[int]], bool] = _never  # whether the latest token completes a stop string
+    stepwise: bool = False  # `think` reads values or draws random numbers, so no one graph can hold it
+    context: int = MAX_CONTEXT
+    own_loop: Callable[[Any, list[int]], Any] | None = None  # the method's `generate`
+    is_lent: bool = False  # the weights are those of the user's module in memory
+
+    def cap(self, request: Request, filled: int) -> int:
+        """The most tokens that may follow the positions that `think` has filled."""
+        if not filled:
+            raise InputError("think() makes no prefill. Start it with model.decoder.prefill(prompt).")
+        return min(request.max_new_tokens, self.context - filled)
+
+    def check_append(self, embeddings: Tensor, width: int, filled: int, prompt_length: int) -> None:
+        """For a stepwise `think`, which no rehearsal has checked."""
+        if not filled:
+            raise InputError("think() appends before any prefill. Start it with model.decoder.prefill(prompt).")
+        if embeddings.shape[1:] != (width,) or not len(embeddings):
+            raise InputError(f"think() appends a tensor of {list(embeddings.shape)}. It must be [rows, {width}].")
+        if (wanted := filled + len(embeddings)) >= self.context:
+            raise InputError(
+                f"think() fills the model's whole context of {self.context} positions. Make it halt sooner."
+            )
+        if wanted > prompt_length + self.extra_positions:
+            raise InputError(f"think() adds more than {self.extra_positions} positions. Raise its class's max_latents.")
 
 
 class Runner(ABC):
     """Greedy decoding of one method at batch 1. Only `generate` is required; its `Engine` declares the rest."""
 
     passes: int | None = None  # the forward passes that the latest call needed, if the runner counts them
+    cap: int | None = None  # the most tokens that the latest call had room for, if the runner works that out
+    compiled_in_call = False  # the latest call met a shape that nothing could foresee, so its time is void
+    held_bytes = 0  # of the caches that it keeps between calls
 
     def __init__(self) -> None:
         self.observer: Observer = _unobserved
+        self._thoughts: list[Thought] | None = None
+
+    @property
+    def keeps_cache(self) -> bool:
+        """Whether the latest call's steps read one new position each."""
+        return True
+
+    @contextmanager
+    def recording_thoughts(self) -> Iterator[list[Thought]]:
+        """The list stays empty where one graph holds all hidden passes. For the parity gate: no timed call records."""
+        self._thoughts = []
+        try:
+            yield self._thoughts
+        finally:
+            self._thoughts = None
+
+    def watched(self, model: Model) -> Model:
+        return model if self._thoughts is None else recorded(model, self._thoughts)
 
     @contextmanager
     def observed_by(self, observer: Observer) -> Iterator[None]:
@@ -73,6 +130,7 @@ class Engine(ABC):
     is_reference: ClassVar[bool] = False  # the parity gate compares the other engines with this one
     shows_phases: ClassVar[bool] = False  # its runners enter their observer around each phase
     shows_logits: ClassVar[bool] = False  # they also give each phase's logits
+    runs_modules: ClassVar[bool] = False  # it calls a torch module's own forward, in place if that is in memory
     has_pdl: ClassVar[bool] = False  # it has a second mode, with programmatic dependent launch
 
     def __init__(self, device: torch.device, pdl: bool = False, tuned_tiles: Tiles | None = None) -> None:

@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from icot_perf.engines.graphs import Capturer, GraphRunner
+from icot_perf.engines.graphs import Capturer
 from icot_perf.engines.packed import PackedEngine
 from icot_perf.engines.runner import Runner, Workload
+from icot_perf.engines.stepwise import graph_runner
 from icot_perf.models.network import Network
 from icot_perf.models.packing import pack
 
@@ -50,7 +51,7 @@ class TritonEngine(PackedEngine):
 
         tiles = InterpreterTiles() if self.interpreted else TunedTiles(self.tuned_tiles)
         decoders = [TritonDecoder(weights, workload, tiles, self.pdl) for weights in loaded]
-        return GraphRunner(decoders, extras, workload, Capturer(self.device))
+        return graph_runner(decoders, extras, workload, Capturer(self.device))
 
     def _tiles_of(self, networks: Sequence[Network], dtype: torch.dtype) -> dict[str, object]:
         if self.interpreted:

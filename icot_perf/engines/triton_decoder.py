@@ -35,20 +35,21 @@ class TritonDecoder:
         self._banned_id = workload.banned_id
         self._tiles = tiles
         self._pdl = pdl
-        self._device = weights.token_table.device
+        self.device = weights.token_table.device
         others = workload.other_eos_ids
-        self._other_eos_ids = torch.tensor(others, dtype=torch.int32, device=self._device) if others else None
+        self._other_eos_ids = torch.tensor(others, dtype=torch.int32, device=self.device) if others else None
         self._cache = weights.new_cache(round_up(workload.positions, 16))
-        self.state = torch.zeros(STATE_SIZE, dtype=torch.int32, device=self._device)
+        self.cache_bytes = sum(keys.nbytes + values.nbytes for keys, values in self._cache)
+        self.state = torch.zeros(STATE_SIZE, dtype=torch.int32, device=self.device)
         self._position = self.state[POSITION : POSITION + 1]
         self.passes = 0
         self._reach = 0  # an upper bound on the filled positions that holds for every prompt of the bucket
         block, head = weights.blocks[0], weights.head
         widths = block.output.outputs, block.qkv.outputs, block.output.weight.shape[1], block.up.outputs, head.outputs
         self._residual, self._qkv, self._mixed, self._inner, self.picked_logits = (
-            torch.zeros(width, device=self._device) for width in widths
+            torch.zeros(width, device=self.device) for width in widths
         )
-        self._best = torch.zeros(tiles.matvec(head).programs(head), dtype=torch.int64, device=self._device)
+        self._best = torch.zeros(tiles.matvec(head).programs(head), dtype=torch.int64, device=self.device)
         self._many = ManyRows(
             weights, self.padded(max(workload.prompt_lengths) + max(workload.extra_positions, 0)), tiles, pdl
         )
@@ -77,13 +78,13 @@ class TritonDecoder:
         self._launch(embed(prompt.ids, prompt.length, *tables, residual, self.state, self._tiles.rows))
         self._run(self._many.launches(len(residual), prompt.length, self._residual, attention, edit and edit_last))
 
-    def append(self, embeddings: Tensor) -> None:
+    def append(self, embeddings: Tensor, span: int | None = None) -> None:
         count = len(embeddings)
-        positions = self._position + torch.arange(1, count + 1, dtype=torch.int32, device=self._device)
+        positions = self._position + torch.arange(1, count + 1, dtype=torch.int32, device=self.device)
         self._position += count
         self._reach += count
         self.passes += 1
-        x, span = place(embeddings, self._weights.position_table, positions), self.span(self._reach)
+        x, span = place(embeddings, self._weights.position_table, positions), span or self.span(self._reach)
         if count == 1:
             self._residual.copy_(x[0])
             self._run_blocks(span)
@@ -95,8 +96,11 @@ class TritonDecoder:
             return [self._attend(index, *row, span, pdl=False) for row in rows]
 
         self._many.residual[:count].copy_(x)
-        length = torch.full((1,), count, dtype=torch.int32, device=self._device)
+        length = torch.full((1,), count, dtype=torch.int32, device=self.device)
         self._run(self._many.launches(count, length, self._residual, attention))
+
+    def rewind(self) -> None:
+        self._position.fill_(-1)
 
     def embed(self, ids: Tensor | int) -> Tensor:
         return self._weights.embed(ids)

@@ -1,7 +1,7 @@
 """Choosing the device, and reading its memory and its conditions."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from typing import NamedTuple
 
@@ -28,8 +28,14 @@ class Device(NamedTuple):
         return describe_environment(self.torch, self.card.identity() if self.card else None)
 
 
-def find_device(name: str) -> torch.device:
-    """This does not yet take a card, so other processes can still use one that admits one at a time."""
+def find_device(name: str, modules: Sequence[torch.nn.Module] = ()) -> torch.device:
+    """This does not yet take a card, so other processes can still use one that admits one at a time.
+
+    Where the name leaves the card open, it is the one that the modules are on.
+    """
+    cards_in_use = [one.device for module in modules for one in module.parameters() if one.is_cuda]
+    if name in ("auto", "cuda") and cards_in_use:
+        return cards_in_use[0]
     if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
         return torch.device("cpu")
     if name in ("auto", "cuda") and torch.cuda.is_available():

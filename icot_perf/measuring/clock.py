@@ -13,6 +13,7 @@ class Call(NamedTuple):
     tokens: list[int]
     latency_ns: int
     passes: int | None = None
+    cap: int | None = None
 
 
 def time_calls(
@@ -23,9 +24,15 @@ def time_calls(
     with collector_paused(), torch.compiler.set_stance("fail_on_recompile"):
         runner.settle()
         for request in requests:
-            start = perf_counter_ns()
-            tokens = runner.generate(request)
-            calls.append(Call(tokens, perf_counter_ns() - start, runner.passes))
-            runner.settle()
+            call = _time_call(runner, request)
+            calls.append(_time_call(runner, request) if runner.compiled_in_call else call)
             after_each()
     return calls
+
+
+def _time_call(runner: Runner, request: Request) -> Call:
+    start = perf_counter_ns()
+    tokens = runner.generate(request)
+    latency_ns = perf_counter_ns() - start
+    runner.settle()
+    return Call(tokens, latency_ns, runner.passes, runner.cap)

@@ -6,11 +6,13 @@ from typing import Any, TypeVar
 
 import torch
 
-from icot_perf.engines.runner import Runner, Workload
+from icot_perf.engines.runner import Request, Runner, Workload
+from icot_perf.machine.memory import rise_during
 from icot_perf.machine.nvml import CardReader
 from icot_perf.measuring import probes
 from icot_perf.measuring.clock import time_calls
 from icot_perf.measuring.parity import Output, check_parity, record_output
+from icot_perf.methods.method import Model, Prompt
 from icot_perf.models.checkpoint import Checkpoint
 from icot_perf.planning.engines import engine_for
 from icot_perf.planning.turns import PlannedRow
@@ -19,9 +21,10 @@ from icot_perf.records.runs import Parity, Phases
 WARM_UP_TOKENS, WARM_UP_SECONDS = 16, 0.25
 GATE_EXAMPLES, GATE_TOKENS = 3, 24
 CLOSING_EXAMPLES = 8
+_STEPPING_SHARE = {4: 0.003, 2: 0.08}  # of the largest logit, by the dtype's bytes: well above what rounding gives
 
 Weights = tuple[list[Any], dict[str, torch.Tensor]]  # the networks, and the method's own
-SharedWeights = dict[tuple[str, str], Weights]  # by the weights' hash and the engine
+SharedWeights = dict[tuple[object, str], Weights]  # by the checkpoint's identity and the engine
 Item = TypeVar("Item")
 
 
@@ -33,17 +36,17 @@ class LoadedRow:
         self.engine = engine_for(planned.choice, device)
         self._name = f"{planned.prepared.name} on {planned.choice.taken}"
         checkpoint = planned.prepared.checkpoint
-        if (key := (checkpoint.sha256, planned.engine)) not in shared:
+        if (key := (checkpoint.identity, planned.engine)) not in shared:
             shared[key] = self._load(checkpoint)
         self._weights = shared[key]
         self.runner = self._runner(self.prepared.workload())
         self.setup_s = time.monotonic() - started
 
-    def warm_up(self) -> None:
+    def warm_up(self, every_length: bool = True) -> None:
         if self.engine.interpreted:
             return
         by_length = {len(request.prompt_ids): request for request in self.prepared.requests}
-        if self._device.type == "cuda":  # libraries choose their kernels when they first meet a shape
+        if every_length:  # libraries choose or build their kernels when they first meet a shape
             time_calls(self.runner, [request._replace(max_new_tokens=1) for request in by_length.values()])
         longest = by_length[max(by_length)]
         short = longest._replace(max_new_tokens=min(longest.max_new_tokens, WARM_UP_TOKENS))
@@ -67,27 +70,72 @@ class LoadedRow:
     def closing_parity(self, timed: Sequence[Output]) -> Parity | None:
         """Every token of timed outputs, from the shortest to the longest."""
         by_length = sorted(timed, key=lambda output: (len(output.tokens), output.example))
-        return None if self.engine.is_reference else self.parity_of(_spread(by_length, CLOSING_EXAMPLES))
+        return (
+            None
+            if self.engine.is_reference
+            else self.parity_of([*map(self._led, _spread(by_length, CLOSING_EXAMPLES))])
+        )
 
     def parity_of(self, outputs: Sequence[Output]) -> Parity:
         return check_parity(self.prepared, outputs, self._dtype, self._device, self._name)
 
+    def cache_doubts(self) -> tuple[str, ...]:
+        """The user's own forward has no reference. It can still be held against itself: in steps, and in one pass."""
+        prepared, request = self.prepared, self.prepared.requests[0]
+        if not prepared.checkpoint.network.own_code or prepared.own_loop:
+            return ()
+        plain = self.prefill_only([request])
+        stepped = record_output(plain, 0, request._replace(max_new_tokens=min(4, request.max_new_tokens), eos_count=0))
+        if not plain.keeps_cache:
+            return ("The model's forward gives no cache back, so it reads the whole text again for each token.",)
+        whole = record_output(
+            plain, 0, request._replace(prompt_ids=(*request.prompt_ids, *stepped.tokens[:-1]), max_new_tokens=1)
+        )
+        assert stepped.logits is not None and whole.logits is not None
+        allowed = _STEPPING_SHARE[self._dtype.itemsize] * whole.logits.abs().max()
+        return (
+            "The model's forward gives other logits token by token than in one pass. Unless that is meant, it keeps "
+            "state outside its cache, and these outputs are not the model's: write Method.generate.",
+        ) * bool((stepped.logits[-1] - whole.logits[0]).abs().max() > allowed)
+
+    @property
+    def shows_phases(self) -> bool:
+        return self.engine.shows_phases and not self.prepared.own_loop
+
+    def prefill_only(self, requests: Sequence[Request]) -> Runner:
+        """A runner for these requests that leaves the method's hidden passes out."""
+        lengths = frozenset(len(request.prompt_ids) for request in requests)
+        plain = {"prompt_lengths": lengths, "extra_positions": 0, "stepwise": False}
+        return self._runner(self.prepared.workload()._replace(think=_prefill, **plain))  # type: ignore[arg-type]
+
     def phases(self) -> Phases | None:
-        if self.engine.interpreted or not self.engine.shows_phases:
+        if self.engine.interpreted or not self.shows_phases:
             return None
-        requests, prefill_only = probes.probe_order(self.prepared.requests), None
-        if self.prepared.footprint.hidden_passes:
-            plain = self.prepared.workload()._replace(think=lambda model, prompt: model.decoder.prefill(prompt))
-            lengths = frozenset(len(request.prompt_ids) for request in requests[: probes.PHASE_CALLS])
-            prefill_only = self._runner(plain._replace(prompt_lengths=lengths, extra_positions=0))
-        self.warm_up()
+        requests = probes.probe_order(self.prepared.requests)[: probes.PHASE_CALLS]
+        prefill_only = self.prefill_only(requests) if self.prepared.has_hidden_passes else None
+        self.warm_up(every_length=False)
         return probes.probe_phases(self.runner, prefill_only, requests, self._device)
+
+    def peak_memory(self, timed: Sequence[Output]) -> int | None:
+        """The weights, the caches that the runner keeps, and what the call with the most positions takes besides."""
+        requests = self.prepared.requests
+        longest = max(timed, key=lambda output: len(requests[output.example].prompt_ids) + len(output.tokens))
+        rise = rise_during(self._device, lambda: time_calls(self.runner, [requests[longest.example]]))
+        weights = self.prepared.checkpoint.parameters * self._dtype.itemsize
+        return None if rise is None else weights + self.runner.held_bytes + rise
 
     def energy(self, timed: Sequence[Output], card: CardReader | None) -> probes.Energy:
         """Each call is capped at its known length, so that no step is started ahead of its last token."""
         lengths: Mapping[int, int] = {output.example: len(output.tokens) for output in timed}
         requests = [self.prepared.requests[example]._replace(max_new_tokens=lengths[example]) for example in lengths]
         return probes.probe_energy(self.runner, probes.probe_order(requests), card)
+
+    def _led(self, output: Output) -> Output:
+        """With the hidden passes that it came from, where those are decided anew in each call."""
+        if not self.prepared.workload().stepwise:
+            return output
+        request = self.prepared.requests[output.example]._replace(max_new_tokens=1)
+        return output._replace(thoughts=record_output(self.runner, output.example, request).thoughts)
 
     def _load(self, checkpoint: Checkpoint) -> Weights:
         with checkpoint.provenance.unchanged():
@@ -99,6 +147,10 @@ class LoadedRow:
 
     def _runner(self, workload: Workload) -> Runner:
         return self.engine.runner(*self._weights, workload)
+
+
+def _prefill(model: Model, prompt: Prompt) -> None:
+    model.decoder.prefill(prompt)
 
 
 def _spread(items: Sequence[Item], count: int) -> list[Item]:

@@ -3,17 +3,20 @@
 The truth is transformers in float32 on the same weights, led along the engine's own tokens, so one near-tie does not
 spoil the rest of an output. In float32 the engine's logits may be off by `_FLOAT32_SHARE` of the largest logit; in 16
 bits, by twice what transformers itself is off in that dtype. A token may differ from the truth's choice only where two
-such errors could swap the two.
+such errors could swap the two. Where the method decides its hidden passes by their values, or draws them at random, the
+truth is fed what the engine was fed, and the logits after each of those passes are compared too.
 """
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from icot_perf.engines.runner import Phase, Request, Runner
+from icot_perf.engines.thoughts import Thought
 from icot_perf.errors import ParityError
 from icot_perf.measuring.reference import Reference
 from icot_perf.planning.rows import PreparedRow
@@ -26,6 +29,7 @@ class Output(NamedTuple):
     example: int
     tokens: Sequence[int]
     logits: Tensor | None = None  # [token, vocabulary]; timed calls keep none
+    thoughts: Sequence[Thought] = ()
 
 
 class _Comparison(NamedTuple):
@@ -48,10 +52,10 @@ def record_output(runner: Runner, example: int, request: Request, with_logits: b
         if with_logits:
             rows.append(runner.logits().clone())
 
-    with runner.observed_by(keep_logits):
+    with runner.observed_by(keep_logits), runner.recording_thoughts() as thoughts:
         tokens = runner.generate(request)
     runner.settle()
-    return Output(example, tokens, torch.stack(rows[: len(tokens)]) if with_logits else None)
+    return Output(example, tokens, torch.stack(rows[: len(tokens)]) if with_logits else None, thoughts)
 
 
 def check_parity(
@@ -71,7 +75,7 @@ def check_parity(
     for output, (_, _, error, best, margin) in zip(outputs, found, strict=True):
         if not (explained := (margin <= 2 * allowed) & (error <= allowed)).all():
             at = int((~explained).nonzero()[0])
-            logit_error = "" if output.logits is None else f", and its logits are off by up to {error[at]:.3g}"
+            logit_error = f", and its logits are off by up to {error[at]:.3g}" if error[at] else ""
             raise ParityError(
                 f"{name} diverges from transformers at generated token {at} of example {output.example}: it picked id "
                 f"{output.tokens[at]} and the reference id {best[at]}, by a logit margin of {margin[at]:.3g}"
@@ -86,11 +90,14 @@ def check_parity(
 def _compare(row: PreparedRow, output: Output, reference: Reference, rounds: bool, name: str) -> _Comparison:
     if not all(0 <= token < row.checkpoint.network.vocabulary for token in output.tokens):
         raise ParityError(f"{name} picked an id outside the vocabulary in example {output.example}.")
-    request = row.requests[output.example]
-    truth = reference.logits(request, output.tokens, exact=True)
+    follow = partial(reference.logits, row.requests[output.example], output.tokens, thoughts=output.thoughts)
+    truth = follow(exact=True)
     largest = float(truth.abs().max())
-    own_error = float((reference.logits(request, output.tokens, exact=False) - truth).abs_().max()) if rounds else 0.0
+    own_error = float((follow(exact=False) - truth).abs_().max()) if rounds else 0.0
+    hidden, truth = truth.split([len(output.thoughts), len(output.tokens)])
     error = truth.new_zeros(len(truth)) if output.logits is None else (output.logits - truth).abs().amax(dim=1)
+    for thought, expected in zip(output.thoughts, hidden, strict=True):
+        error[0] = torch.maximum(error[0], (thought.logits[0] - expected).abs().max())
     if row.method.banned_id is not None:
         truth[:, row.method.banned_id] = -torch.inf
     top, best = truth.max(dim=1)

@@ -10,10 +10,12 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from icot_perf.engines.hf import HfDecoder, HfRunner
+from icot_perf.engines.hf import HfRunner
 from icot_perf.engines.runner import Request, not_a_number
+from icot_perf.engines.thoughts import Thought
 from icot_perf.machine.device import free_bytes
 from icot_perf.models.architectures import ARCHITECTURES
+from icot_perf.models.looping import in_order
 from icot_perf.models.network import Network, empty_module, load_module
 from icot_perf.planning.rows import PreparedRow
 from icot_perf.planning.turns import passing_bytes
@@ -35,15 +37,15 @@ class Reference:
             name: extra.read().to(device, dtype, copy=True) for name, extra in row.checkpoint.extras.items()
         }
 
-    def logits(self, request: Request, tokens: Sequence[int], exact: bool) -> Tensor:
-        """Those before each of `tokens`: in full float32 if `exact`, or else as transformers would run the row."""
+    def logits(self, request: Request, tokens: Sequence[int], exact: bool, thoughts: Sequence[Thought] = ()) -> Tensor:
+        """As `HfRunner.follow` gives them: in full float32 if `exact`, or else as transformers would run the row."""
         self._layers.computed = dtype = torch.float32 if exact else self._stored
         extras = {name: extra.to(dtype) for name, extra in self._extras.items()}
-        decoders = [HfDecoder(module, self._device) for module in self._modules]
+        runner = HfRunner(self._modules, extras, self._row.workload(), self._device)
         with _products("ieee" if exact else torch.backends.cuda.matmul.fp32_precision):
-            rows = HfRunner(decoders, extras, self._row.workload(), self._device).follow(request, tokens).clone()
+            rows = runner.follow(request, tokens, thoughts).clone()
         if not (finite := rows.isfinite().all(dim=1)).all():
-            raise not_a_number(int((~finite).nonzero()[0]))
+            raise not_a_number(max(0, int((~finite).nonzero()[0]) - len(thoughts)))
         return rows
 
 
@@ -59,9 +61,8 @@ class _Layers:
         self._sources: dict[Parameter, Callable[[], Tensor]] = {}
 
     def module_of(self, network: Network) -> Any:
-        is_known = (
-            network.config.model_type in ARCHITECTURES
-        )  # or else only transformers can tell which tensor is which
+        # Of another architecture, only transformers can tell which tensor is which.
+        is_known = network.config.model_type in ARCHITECTURES
         cpu = torch.device("cpu")
         module = (
             empty_module(network.config, self._stored, cpu) if is_known else load_module(network, self._stored, cpu)
@@ -72,6 +73,7 @@ class _Layers:
             self._room -= parameter.nbytes * fits
             self._sources[parameter] = source().detach if fits else source
             parameter.data = torch.empty(0, device=self._device)
+        module = in_order(module, network.block_order)
         for layer in module.modules():
             for name, buffer in layer.named_buffers(recurse=False):
                 setattr(layer, name, buffer.to(self._device))

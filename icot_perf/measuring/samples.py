@@ -1,11 +1,13 @@
 """What a timed call amounts to: text, a verdict, and why it stopped."""
 
+from bisect import bisect_left
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from icot_perf.errors import ParityError
+from icot_perf.errors import InputError, ParityError
 from icot_perf.measuring.clock import Call
 from icot_perf.methods.method import Method
+from icot_perf.methods.stop_strings import before_stop, stop_check
 from icot_perf.planning.rows import PreparedRow
 from icot_perf.records.runs import Sample, StopReason
 from icot_perf.tasks.answers import Scoring
@@ -24,7 +26,8 @@ class Place(NamedTuple):
 
 def make_sample(row: PreparedRow, place: Place, example: int, call: Call) -> Sample:
     method, gold = row.method, row.task.examples[example].answer
-    text, stop_reason = method.tokenizer.decode(call.tokens, method.marker), _stop_reason(row, example, call.tokens)
+    text = before_stop(method.tokenizer.decode(call.tokens, method.marker), row.stop_strings)
+    stop_reason = _own_loops_reason(row, call.tokens) if row.own_loop else _stop_reason(row, example, call)
     verdict = None if row.timing_only else row.scoring.judge(text, gold, stop_reason)
     return Sample(
         *place,
@@ -39,6 +42,7 @@ def make_sample(row: PreparedRow, place: Place, example: int, call: Call) -> Sam
         past_answer=not row.timing_only and (_ends_before_its_end(method, call.tokens) or _rambles(method, text, gold)),
         latency_ns=call.latency_ns,
         passes=call.passes,
+        reasoning_tokens=None if row.timing_only else _reasoning_tokens(method, call.tokens, text),
     )
 
 
@@ -46,19 +50,45 @@ def _is_eos(method: Method, token: int) -> bool:
     return token == method.eos_id or token in method.other_eos_ids
 
 
-def _stop_reason(row: PreparedRow, example: int, tokens: Sequence[int]) -> StopReason:
+def _stop_reason(row: PreparedRow, example: int, call: Call) -> StopReason:
     """Worked out again on the host for every call, since a device that stops at the wrong token moves Speed."""
-    request = row.requests[example]
+    request, tokens = row.requests[example], call.tokens
+    cap = call.cap if call.cap and row.method.adaptive else request.max_new_tokens
     ends = [index + 1 for index, token in enumerate(tokens) if _is_eos(row.method, token)]
-    by_eos = 0 < request.eos_count <= len(ends)
-    due = min(ends[request.eos_count - 1], request.max_new_tokens) if by_eos else request.max_new_tokens
-    if len(tokens) != due:
+    due: dict[StopReason, int] = {"eos": ends[request.eos_count - 1]} if 0 < request.eos_count <= len(ends) else {}
+    if row.stop_strings:
+        stops = stop_check(row.method.tokenizer, row.stop_strings)
+        due |= next(({"stop": count} for count in range(1, len(tokens) + 1) if stops(tokens[:count])), {})
+    due["cap" if cap == row.method.max_new_tokens else "context"] = cap
+    reason = min(due, key=due.__getitem__)
+    if len(tokens) != due[reason]:
         raise ParityError(f"The engine stopped {row.row.label!r} after {len(tokens)} tokens, against its stop rule.")
     if row.timing_only:
-        return "cap" if example in row.cut_short else "assumed"
-    if by_eos:
+        return "cap" if example in row.cut_short or cap < request.max_new_tokens else "assumed"
+    return reason
+
+
+def _own_loops_reason(row: PreparedRow, tokens: Sequence[int]) -> StopReason:
+    if len(tokens) > (row.row.max_new_tokens or len(tokens)):
+        raise InputError(
+            f"generate() gave {len(tokens)} ids, more than the row's cap. Make it read self.max_new_tokens."
+        )
+    if tokens and _is_eos(row.method, tokens[-1]):
         return "eos"
-    return "cap" if request.max_new_tokens == row.method.max_new_tokens else "context"
+    return "cap" if len(tokens) == row.method.max_new_tokens else "stop"
+
+
+def _reasoning_tokens(method: Method, tokens: Sequence[int], text: str) -> int | None:
+    """The fewest that spell what comes before the marker. A format without a marker does not say where that ends."""
+    if not method.marker:
+        return None
+    before = (text.rpartition if method.last_marker and method.marker in text else text.partition)(method.marker)[0]
+    while before.endswith(method.marker):  # Coconut's "#" is written three times
+        before = before.removesuffix(method.marker)
+    length = len(before.rstrip())
+    return bisect_left(
+        range(len(tokens)), length, key=lambda n: len(method.tokenizer.decode(tokens[:n], method.marker))
+    )
 
 
 def _ends_before_its_end(method: Method, tokens: Sequence[int]) -> bool:

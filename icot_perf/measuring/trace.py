@@ -19,6 +19,7 @@ from icot_perf.engines import ENGINES
 from icot_perf.engines.runner import Request, Runner
 from icot_perf.machine.bandwidth import read_bandwidth
 from icot_perf.measuring import probes
+from icot_perf.measuring.clock import time_calls
 from icot_perf.measuring.loaded_row import LoadedRow
 from icot_perf.models.architectures import unsupported
 from icot_perf.models.packing import pack
@@ -60,12 +61,18 @@ def _with_trace(
         return replace(record, trace_unavailable="the kernels ran in Triton's interpreter")
     if not ENGINES[record.engine].shows_phases:
         return replace(record, trace_unavailable="the engine does not show its phases")
+    if record.own_loop:
+        return replace(record, trace_unavailable="the method's own loop does not show its phases")
     try:
         measured = bandwidth()  # before the row takes its memory
         row = LoadedRow(planned, device, {})
-        row.warm_up()
-        requests = probes.probe_order(planned.prepared.requests)[:TRACE_EXAMPLES]
-        trace = _record(row.runner, requests, record.hidden_passes > 0, device, path)
+        row.warm_up(every_length=False)
+        requests, hidden = (
+            probes.probe_order(planned.prepared.requests)[:TRACE_EXAMPLES],
+            planned.prepared.has_hidden_passes,
+        )
+        prefills = _record(row.prefill_only(requests), requests, False, device, path, tokens=1) if hidden else None
+        trace = _record(row.runner, requests, hidden, device, path, TRACE_TOKENS)
     except (OSError, RuntimeError, MemoryError, ValueError) as error:  # the timed rounds stand without a trace
         return replace(record, trace_unavailable=describe_error(error))
     if trace is None:
@@ -73,18 +80,20 @@ def _with_trace(
         hint = "; CUPTI may be missing, in use by another tool, or not permitted" if device.type == "cuda" else ""
         return replace(record, trace_unavailable=f"the profiler recorded no work on the device{hint}")
     network, achieved = planned.prepared.checkpoint.network, None
-    if record.phases and record.phases.decode_step_ns and not unsupported(network.config):
+    if record.phases and record.phases.decode_step_ns and not (network.own_code or unsupported(network.config)):
         achieved = 1e9 * pack(network, planned.torch_dtype).bytes_per_token() / record.phases.decode_step_ns
+    trace = trace_events.with_thought(trace, prefills) if prefills or not hidden else trace
     return replace(record, trace=replace(trace, achieved_bytes_per_s=achieved, measured_bytes_per_s=measured))
 
 
 def _record(
-    runner: Runner, requests: Sequence[Request], hidden: bool, device: torch.device, path: Path
+    runner: Runner, requests: Sequence[Request], hidden: bool, device: torch.device, path: Path, tokens: int
 ) -> Trace | None:
     on_gpu = device.type == "cuda"
     names = {"opening": trace_events.PREFILL_AND_HIDDEN if hidden else trace_events.PREFILL, "step": trace_events.STEP}
-    requests = [request._replace(max_new_tokens=min(request.max_new_tokens, TRACE_TOKENS)) for request in requests]
-    tokens = []
+    requests = [request._replace(max_new_tokens=min(request.max_new_tokens, tokens)) for request in requests]
+    time_calls(runner, requests)  # what is still to be compiled for these must not be traced
+    lengths = []
     activities = [ProfilerActivity.CPU, ProfilerActivity.CUDA] if on_gpu else [ProfilerActivity.CPU]
     with torch.profiler.profile(activities=activities) as profiler:
         with record_function("warm-up"):  # the profiler's first records are slow
@@ -93,10 +102,10 @@ def _record(
         with runner.observed_by(lambda phase: record_function(names[phase])):
             for request in requests:
                 with record_function(trace_events.EXAMPLE):
-                    tokens.append(len(runner.generate(request)))
+                    lengths.append(len(runner.generate(request)))
                 runner.settle()
     path.parent.mkdir(exist_ok=True)
     profiler.export_chrome_trace(str(path))
     with gzip.open(path, "rt", encoding="utf-8", errors="replace") as file:
         events = json.load(file, strict=False)["traceEvents"]
-    return trace_events.summarize_events(events, tokens, on_gpu, f"{_FOLDER}/{path.name}")
+    return trace_events.summarize_events(events, lengths, on_gpu, f"{_FOLDER}/{path.name}")

@@ -47,7 +47,9 @@ class LoadedTurn:
         self._stage("checking against transformers")
         for position, row in self._each_live():
             with self._setting_up(position):
-                self._update(position, replace(self._turn.rows[position], parity_before=row.opening_parity()))
+                record = self._turn.rows[position]
+                notices = tuple(dict.fromkeys((*record.notices, *row.cache_doubts())))
+                self._update(position, replace(record, parity_before=row.opening_parity(), notices=notices))
         self._commit()
 
     def rounds(self) -> None:
@@ -70,6 +72,7 @@ class LoadedTurn:
                 if not row.engine.interpreted:
                     joules, why_not = row.energy(timed, self._device.card)
                     record = replace(record, joules_per_example=joules, joules_unavailable=why_not)
+                    record = replace(record, peak_memory_bytes=row.peak_memory(timed))
                 self._update(position, replace(record, parity_after=row.closing_parity(timed)))
 
     def finish(self) -> None:
@@ -107,9 +110,9 @@ class LoadedTurn:
             with self._giving_up(position):
                 requests = row.prepared.requests[examples.start : examples.stop]
                 calls = time_calls(row.runner, requests, self._progress.count_call)
-            if position in self._live:
-                readings.append(Reading(*place, attempt, before, self._device.snapshot()))
-                samples += (make_sample(row.prepared, place, *pair) for pair in zip(examples, calls, strict=True))
+                after = self._device.snapshot()
+                samples += [make_sample(row.prepared, place, *pair) for pair in zip(examples, calls, strict=True)]
+                readings.append(Reading(*place, attempt, before, after))
         return samples, readings
 
     @contextmanager
@@ -137,10 +140,14 @@ class LoadedTurn:
         except (ParityError, ChangedError, EngineFailure):
             raise
         except Exception as error:  # whatever it is, the other rows are worth having
+            network = self._plan.rows[position].prepared.checkpoint.network
+            if network.module is not None and network.own_code:  # the caller's own code, and the caller's to debug
+                raise
             self._live.pop(position, None)
             if is_disk_full(error):
                 raise RunError(f"A disk is full: {error}. Make room. {self._way_on()}") from error
             self._update(position, replace(self._turn.rows[position], failure=explain(error)))
+            notify(f"warning: {self._turn.rows[position].label!r} is given up. {explain(error)}")
             if is_lost(self._device.torch):
                 self._commit()  # so that the next process leaves this row out
                 found = f"{self._turn.rows[position].label!r} failed, and took the device with it"

@@ -1,12 +1,9 @@
 """The methods by name. A method of your own subclasses `Method`; see docs/methods.md."""
 
-import importlib
-import runpy
-from pathlib import Path
-
 from icot_perf.errors import InputError
-from icot_perf.methods import chat, coconut, codi, icot, icot_kd, pause
+from icot_perf.methods import chat, coconut, codi, few_shot, icot, icot_kd, looped, pause
 from icot_perf.methods.method import Decoder, Method, Model, Prompt
+from icot_perf.models.imports import import_class
 from icot_perf.tasks.examples import Example
 from icot_perf.text import suggestion
 
@@ -30,21 +27,23 @@ METHODS: dict[str, type[Method]] = {
     "pause": pause.Pause,
     "chat": chat.Chat,
     "chat-no-cot": chat.ChatNoCot,
+    "few-shot": few_shot.FewShot,
+    "few-shot-no-cot": few_shot.FewShotNoCot,
+    "looped": looped.Looped,
 }
 
 
-def find_method(name: str) -> type[Method]:
-    """One of ours, or the user's own as `FILE.py:CLASS` or `MODULE:CLASS`."""
+def find_method(name: object) -> type[Method]:
+    """One of ours, or the user's own as `FILE.py:CLASS`, as `MODULE:CLASS` or as the class itself."""
+    if not isinstance(name, str):
+        if not (isinstance(name, type) and issubclass(name, Method)):
+            raise InputError(
+                f"The method {name!r:.60} is no subclass of icot_perf.methods.Method. Give the class itself."
+            )
+        return name
     if name in METHODS:
         return METHODS[name]
-    home, _, attribute = name.rpartition(":")
-    if not home:
+    if not name.rpartition(":")[0]:
         raise InputError(f"There is no method {name!r}. {suggestion(name, METHODS)}")
-    try:
-        names = runpy.run_path(str(Path(home))) if home.endswith(".py") else vars(importlib.import_module(home))
-    except Exception as error:  # the user's code
-        raise InputError(f"The method {name} cannot be imported: {type(error).__name__}: {error}") from error
-    found = names.get(attribute)
-    if not (isinstance(found, type) and issubclass(found, Method)):
-        raise InputError(f"{home} has no subclass of icot_perf.methods.Method named {attribute}. Check the name.")
+    found: type[Method] = import_class(name, Method, "icot_perf.methods.Method", "method")
     return found

@@ -1,6 +1,6 @@
 """An instruction-tuned model, asked through its chat template. `prompt` is the user's message."""
 
-from icot_perf.methods.method import Method, chain_of
+from icot_perf.methods.method import Method, chain_of, solution_of
 from icot_perf.models.checkpoint import Checkpoint
 from icot_perf.records.study import Row
 from icot_perf.tasks.examples import Example
@@ -8,6 +8,7 @@ from icot_perf.tasks.examples import Example
 
 class Chat(Method):
     baseline = "chat-no-cot"
+    takes = ("system", "shots", "shot_count")
     prompt = "{question}"
     marker = ""
     eos_count = 1
@@ -23,11 +24,16 @@ class Chat(Method):
         self.other_eos_ids = tuple(sorted(set(self.tokenizer.end_ids) - {self.eos_id}))
 
     def prompt_ids(self, example: Example) -> list[int]:
-        text = self.tokenizer.chat(self.prompt_text(example.question), thinking=self.thinking)
+        solved = [turn for shot in self.shots for turn in (self.prompt_text(shot.question), self._reply(shot))]
+        turns = *solved, self.prompt_text(example.question)
+        text = self.tokenizer.chat(*turns, thinking=self.thinking, system=self.row.system)
         return self.tokenizer.encode(text, start=False)
 
     def gold_output(self, example: Example) -> str:
         return chain_of(example) + self.final_answer(example) + self.tokenizer.eos
+
+    def _reply(self, shot: Example) -> str:
+        return f"{solution_of(shot)}\n{self.marker or 'The answer is'} {shot.answer}"
 
 
 class ChatNoCot(Chat):
@@ -35,4 +41,7 @@ class ChatNoCot(Chat):
     thinking = False
 
     def gold_output(self, example: Example) -> str:
-        return self.final_answer(example).lstrip() + self.tokenizer.eos
+        return self._reply(example) + self.tokenizer.eos
+
+    def _reply(self, shot: Example) -> str:
+        return self.final_answer(shot).lstrip()

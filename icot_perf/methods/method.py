@@ -1,21 +1,23 @@
 """What a method is: a prompt, the hidden passes before the first token, when to stop, and where the answer is."""
 
 import re
-from collections.abc import Callable, Mapping
-from typing import ClassVar, NamedTuple, Protocol
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple, Protocol
 
+import torch
 from torch import Tensor
 
 from icot_perf.errors import InputError
+from icot_perf.methods.settings import declared, typed_values
 from icot_perf.models.checkpoint import Checkpoint
-from icot_perf.records.study import Row, Rule
+from icot_perf.records.study import METHOD_SETTINGS, Row, Rule
 from icot_perf.tasks.examples import Example
 
 Edit = Callable[[int, Tensor], Tensor]  # (block index, residual stream at one position as [1, width]) -> its new value
 
 
 class Prompt(NamedTuple):
-    """The prompt on the device. `ids` may be padded, and neither tensor's values may be read on the host."""
+    """The prompt on the device. Unless the method is adaptive, `ids` may be padded and no value may be read."""
 
     ids: Tensor
     length: Tensor
@@ -27,6 +29,8 @@ class Prompt(NamedTuple):
 
 class Decoder(Protocol):
     """One transformer with its KV cache, on any engine. Tensors are [rows, width], in the model's dtype."""
+
+    device: torch.device
 
     def prefill(self, prompt: Prompt, edit: Edit | None = None) -> None:
         """Start afresh with a pass over the prompt. `edit` sets the stream at its last position before each block."""
@@ -55,17 +59,30 @@ class Model(NamedTuple):
         """The one that generates the tokens."""
         return self.decoders[-1]
 
+    @property
+    def generator(self) -> torch.Generator:
+        """torch's default one for the device, which is seeded by the run and the example before each call."""
+        return default_generator(self.decoder.device)
+
+
+def default_generator(device: torch.device) -> torch.Generator:
+    return torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+
 
 class Method:
     """The base of every method. A subclass sets the attributes that differ and overrides what it needs.
 
-    A row's `prompt`, `marker`, `eos_count`, `max_new_tokens` and `rule` replace the attributes of those names.
+    A row's `prompt`, `marker`, `eos_count`, `max_new_tokens` and `rule` replace the attributes of those names, and so
+    does any setting that the subclass declares as an attribute with a type and a default.
     """
 
     layout: ClassVar[str] = "plain"  # the kind of checkpoint that it takes
     baseline: ClassVar[str] = "no-cot"  # the No-CoT method in its format
-    takes: ClassVar[tuple[str, ...]] = ()  # which of `latents`, `lora_alpha` and `pause_token` it uses
+    takes: ClassVar[tuple[str, ...]] = ()  # which of `METHOD_SETTINGS` it uses
     extras: ClassVar[tuple[str, ...]] = ()  # prefixes of the checkpoint's tensors that go into `Model.extras`
+    model_class: ClassVar[Any] = None  # the subclass of transformers' PreTrainedModel that loads its checkpoints
+    adaptive = False  # `think` may read values, and vary its passes by example
+    max_latents = 256  # the most positions that an adaptive `think` may add to the prompt
     prompt = " {question} {eos}"
     marker = "####"
     last_marker = False  # the answer follows the last marker, not the first
@@ -74,6 +91,8 @@ class Method:
     rule: Rule = "exact"
     banned_id: int | None = None  # never picked
     other_eos_ids: tuple[int, ...] = ()  # they count as an EOS too
+    stop_strings: tuple[str, ...] = ()
+    shots: Sequence[Example] = ()  # the solved examples that the row names
 
     def __init__(self, row: Row, checkpoint: Checkpoint) -> None:
         self.row = row
@@ -82,6 +101,11 @@ class Method:
         for setting in ("prompt", "marker", "eos_count", "max_new_tokens", "rule"):
             if getattr(row, setting) is not None:
                 setattr(self, setting, getattr(row, setting))
+        if row.stop is not None:
+            self.stop_strings = row.stop
+        ours = {name: value for name in METHOD_SETTINGS if (value := getattr(row, name)) is not None}
+        values = {name: value for name, value in ours.items() if name in declared(type(self))} | row.settings
+        vars(self).update(typed_values(type(self), values, row.method))
         if "{question}" not in self.prompt:
             raise InputError(f"The prompt {self.prompt!r} has no {{question}}. Put that where the question goes.")
 
@@ -98,10 +122,18 @@ class Method:
     def think(self, model: Model, prompt: Prompt) -> None:
         """All passes before the first token, which is then picked from `model.decoder`'s last position.
 
-        On a GPU this is captured once and replayed: it must do the same operations for every prompt, and read no
-        tensor's value on the host.
+        Unless the method is `adaptive`, a GPU captures this once and replays it: it must do the same operations for
+        every prompt, and read no tensor's value on the host.
         """
         model.decoder.prefill(prompt)
+
+    def generate(self, model: Any, prompt_ids: list[int]) -> list[int]:
+        """Override it with a loop of your own over the torch module. It gives the new ids, and replaces `think`."""
+        raise NotImplementedError
+
+    def block_order(self, blocks: int) -> Sequence[int]:
+        """The blocks that each pass goes through, by their numbers from 0. Each visit has its own keys and values."""
+        return range(blocks)
 
     def gold_output(self, example: Example) -> str:
         """What a model that is always right would generate. A timing-only row generates as many tokens."""
@@ -113,6 +145,24 @@ class Method:
 
     def final_answer(self, example: Example) -> str:
         return f" {self.marker} {example.answer}" if self.marker else f" {example.answer}"
+
+
+def accepted(kind: type[Method]) -> set[str]:
+    """The names of all settings that a row of it may have beyond those of every method."""
+    return {*kind.takes, *declared(kind)}
+
+
+def has_own_loop(kind: type[Method]) -> bool:
+    return kind.generate is not Method.generate
+
+
+def solution_of(shot: Example) -> str:
+    """The reasoning that a shot shows: in words if its file has that, or else its chain."""
+    if not (solution := shot.solution or shot.chain):
+        raise InputError(
+            f"{shot.place} has no reasoning to show or to time. Give examples that have, or a No-CoT method."
+        )
+    return solution
 
 
 def chain_of(example: Example) -> str:

@@ -9,11 +9,13 @@ import sysconfig
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
+from types import CodeType
 from typing import NamedTuple
 
 from icot_perf.errors import InputError
 
 _OURS = ("icot_perf", "icot_kernels", "__main__")
+_LIBRARIES = ("icot_perf.", "transformers.", "torch.", "builtins")
 _first_seen: dict[str, tuple[object, str]] = {}  # for each imported module: its spec, which a reload replaces, and hash
 
 
@@ -38,6 +40,24 @@ def hash_own_code(method: str) -> OwnCode:
             hashes[name] = _as_imported(name, _sha256(source))
             waiting += _imports(source, name)
     return OwnCode(_sha256(path), dict(sorted(hashes.items())))
+
+
+def hash_class(kind: type) -> str:
+    """Of a class in memory, which may have no file: of its functions' code and its plain attributes."""
+    digest = hashlib.sha256()
+    for one in (one for one in kind.__mro__ if not one.__module__.startswith(_LIBRARIES)):
+        for name, value in vars(one).items():
+            if code := getattr(value, "__code__", None):
+                digest.update(_code_bytes(code))
+            elif isinstance(value, bool | int | float | str | tuple) and not name.startswith("__"):
+                digest.update(f"{name} {value!r}".encode())
+    return digest.hexdigest()
+
+
+def _code_bytes(code: CodeType) -> bytes:
+    """Without its file and its lines, which differ each time that a notebook's cell is run."""
+    inner = (_code_bytes(one) if isinstance(one, CodeType) else repr(one).encode() for one in code.co_consts)
+    return b" ".join([code.co_name.encode(), code.co_code, repr(code.co_names).encode(), *inner])
 
 
 def _sha256(path: Path) -> str:

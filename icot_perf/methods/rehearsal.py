@@ -1,17 +1,19 @@
 """Running a method's hidden passes on tensors that have no values.
 
 That counts its passes and positions, and shows before any weights load that it could be captured in a CUDA graph.
+An adaptive method, and one with a loop of its own, cannot be rehearsed.
 """
 
 from collections.abc import Callable
 from functools import cache, partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from icot_perf.errors import InputError
-from icot_perf.methods.method import Edit, Method, Model, Prompt
+from icot_perf.methods.method import Edit, Method, Model, Prompt, has_own_loop
 from icot_perf.models.checkpoint import Checkpoint
 from icot_perf.models.network import Network
 
@@ -19,9 +21,21 @@ from icot_perf.models.network import Network
 class Footprint(NamedTuple):
     hidden_passes: int  # beyond the prefill that every method has
     extra_positions: int  # beyond the prompt's ids
+    samples: bool = False  # it draws random numbers
+
+
+class _WatchingForDraws(TorchDispatchMode):
+    drew = False
+
+    def __torch_dispatch__(self, function: Any, types: Any, arguments: Any = (), options: Any = None) -> Any:
+        # Attention has the tag too, for its dropout.
+        self.drew |= torch.Tag.nondeterministic_seeded in function.tags and "attention" not in str(function)
+        return function(*arguments, **options or {})
 
 
 class _CountingDecoder:
+    device = torch.device("meta")
+
     def __init__(self, network: Network) -> None:
         self._network = network
         self.passes = 0
@@ -31,7 +45,7 @@ class _CountingDecoder:
         self.passes += 1
         self.extra_positions = -prompt.dropped
         if edit is not None:
-            for block in range(self._network.config.num_hidden_layers):
+            for block in range(self._network.depth):
                 self._check(edit(block, self.last_hidden()))
 
     def append(self, embeddings: Tensor) -> None:
@@ -61,6 +75,8 @@ class _CountingDecoder:
 
 def footprints(method: Method, checkpoint: Checkpoint) -> Callable[[int], Footprint]:
     """By the prompt's length. Our own methods do the same at every length, so they are rehearsed once."""
+    if method.adaptive or has_own_loop(type(method)):
+        return lambda length: Footprint(0, 0)
     usual = _rehearse(method, checkpoint, 16)
     if type(method).think.__module__.startswith(f"{__package__}."):
         return lambda length: usual
@@ -72,15 +88,20 @@ def _rehearse(method: Method, checkpoint: Checkpoint, prompt_length: int) -> Foo
     extras = {name: torch.empty(stored.shape, device="meta") for name, stored in checkpoint.extras.items()}
     ids, length = (torch.empty(size, dtype=torch.int32, device="meta") for size in (prompt_length, 1))
     try:
-        method.think(Model(decoders, extras), Prompt(ids, length))
+        with _WatchingForDraws() as draws:  # type: ignore[no-untyped-call]
+            method.think(Model(decoders, extras), Prompt(ids, length))
         if (extra_positions := decoders[-1].extra_positions) is None:
             raise ValueError("it makes no prefill")
     except InputError:
         raise
     except Exception as error:  # the user's code
+        reads = any(
+            word in str(error).lower() for word in ("meta tensor", "meta device", "data-independent", "data-dep")
+        )
         raise InputError(
             f"think() of the method {method.row.method} failed on tensors without values ({type(error).__name__}: "
-            f"{error}). To be captured in a CUDA graph it must do the same for every prompt, and read no value on the "
-            "host (.item(), .tolist(), if)."
+            f"{error})."
+            + " It reads a value on the host (.item(), .tolist(), if), so add the line `adaptive = True` to its class."
+            * reads
         ) from error
-    return Footprint(sum(decoder.passes for decoder in decoders) - 1, extra_positions)
+    return Footprint(sum(decoder.passes for decoder in decoders) - 1, extra_positions, draws.drew)

@@ -3,8 +3,9 @@
 import hashlib
 import json
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any
 
 import torch
 
@@ -30,6 +31,10 @@ class Checkpoint:
         return self.networks[-1]
 
     @property
+    def context(self) -> int:
+        return min(network.context for network in self.networks)
+
+    @property
     def dtype(self) -> torch.dtype:
         return main_dtype(self.network.tensors)
 
@@ -50,8 +55,16 @@ class Checkpoint:
         """Of the weights and all that gives them their meaning, wherever they are kept."""
         configs = [network.config.to_diff_dict() | {"transformers_version": None} for network in self.networks]
         extras = {name: stored.shape for name, stored in self.extras.items()}  # random weights have no files
-        described = json.dumps([self.files_sha256, configs, extras, self.options], sort_keys=True, default=str)
-        return hashlib.sha256(described.encode()).hexdigest()
+        parts = [self.files_sha256, configs, extras, self.options, *filter(None, [self.network.block_order])]
+        return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()
+
+    @property
+    def identity(self) -> object:
+        """Rows whose checkpoints have the same can share what is loaded."""
+        return self.sha256, self.network.model_class, self.network.module
+
+    def with_network(self, **changes: Any) -> "Checkpoint":
+        return replace(self, networks=(*self.networks[:-1], replace(self.network, **changes)))
 
 
 def _require_finite(subject: str, tensor: torch.Tensor, dtype: torch.dtype) -> None:

@@ -45,10 +45,11 @@ def commit_of(path: Path) -> dict[str, str]:
     return {match["id"].replace("--", "/"): match["commit"]} if match else {}
 
 
-def download(name: HubName, *, weights: bool) -> Path:
+def download(name: HubName, *, weights: bool, code: bool = False) -> Path:
     """Without a revision, that is the newest or, with the hub out of reach, the cached one."""
     try:
-        options: dict[str, Any] = {"revision": name.revision, "allow_patterns": _SMALL_FILES, "tqdm_class": _NoBar}
+        patterns = _SMALL_FILES + ["*.py"] * code
+        options: dict[str, Any] = {"revision": name.revision, "allow_patterns": patterns, "tqdm_class": _NoBar}
         folder = Path(huggingface_hub.snapshot_download(name.id, **options))
     except IncompleteSnapshotError as error:  # transformers caches only the files that it needs, and those are enough
         folder = Path(error.snapshot_path)

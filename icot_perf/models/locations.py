@@ -1,4 +1,4 @@
-"""From a name that the user gave to the files and the config behind it. Remote code never runs."""
+"""From a name that the user gave to the files and the config behind it."""
 
 import os
 from pathlib import Path
@@ -20,14 +20,14 @@ from icot_perf.models.tensors import read_json
 _RUN_OPTIONS = ("attn_implementation", "_attn_implementation", "output_attentions", "output_hidden_states")
 
 
-def locate(name: str, *, weights: bool, remedy: str = "Check the path or the id.") -> Path:
-    """A local path as it is; a hub id downloaded, with one form of its weights if they are wanted."""
+def locate(name: str, *, weights: bool, remedy: str = "Check the path or the id.", code: bool = False) -> Path:
+    """A local path as it is; a hub id downloaded, with one form of its weights and its code if they are wanted."""
     path = Path(name).expanduser()
     if name and os.path.exists(path):  # noqa: PTH110 (Path.exists raises on a name that is too long)
         return path
     if (on_hub := hub.parse(name)) is None or ("/" in on_hub.id and Path(on_hub.id).parent.is_dir()):
         raise InputError(f"{name or 'An empty model name'} does not exist. {remedy}")
-    return _from_hub(name, on_hub, weights=weights, remedy=remedy)
+    return _from_hub(name, on_hub, weights=weights, remedy=remedy, code=code)
 
 
 def locate_base(name: str, *, weights: bool, remedy: str) -> Path:
@@ -38,9 +38,9 @@ def locate_base(name: str, *, weights: bool, remedy: str) -> Path:
     return locate(name, weights=weights, remedy=remedy)
 
 
-def _from_hub(name: str, on_hub: hub.HubName, *, weights: bool, remedy: str) -> Path:
+def _from_hub(name: str, on_hub: hub.HubName, *, weights: bool, remedy: str, code: bool = False) -> Path:
     try:
-        return hub.download(on_hub, weights=weights)
+        return hub.download(on_hub, weights=weights, code=code)
     except InputError:
         raise
     except GatedRepoError as error:
@@ -56,18 +56,18 @@ def _from_hub(name: str, on_hub: hub.HubName, *, weights: bool, remedy: str) -> 
         raise InputError(f"{name} is not a local path, and {why}. {remedy}") from error
 
 
-def build_config(fields: dict[str, Any], where: object) -> PreTrainedConfig:
+def build_config(fields: dict[str, Any], where: object, config_class: Any = None) -> PreTrainedConfig:
     kind = fields.get("model_type")
-    if not isinstance(kind, str) or kind not in CONFIG_MAPPING:
+    if config_class is None and (not isinstance(kind, str) or kind not in CONFIG_MAPPING):
+        code = "--trust-remote-code runs the code that it comes with" if "auto_map" in fields else "Give --model-class"
         raise InputError(
-            f"{where} has the model_type {kind!r}, which transformers does not know, and remote code is never run. "
-            "Upgrade transformers, or check that this is a transformers config."
+            f"{where} has the model_type {kind!r}, which transformers does not know. {code}; or upgrade transformers."
         )
     if fields.get("quantization_config"):
         raise InputError(f"{where} has a quantization_config, which no engine implements. Give unquantised weights.")
     kept = {option: value for option, value in fields.items() if option not in _RUN_OPTIONS}
     try:
-        config: PreTrainedConfig = CONFIG_MAPPING[kind].from_dict(kept)
+        config: PreTrainedConfig = (config_class or CONFIG_MAPPING[str(kind)]).from_dict(kept)
     except Exception as error:  # each config class validates in its own way
         raise InputError(f"{where} is not a valid {kind} config: {' '.join(str(error).split())}") from error
     return config

@@ -1,6 +1,7 @@
 """One transformer: its config, and its tensors under the names that transformers gives them."""
 
 import copy
+import math
 import re
 from dataclasses import dataclass
 from typing import Any
@@ -25,6 +26,19 @@ class Network:
     name: str
     config: PreTrainedConfig
     tensors: Tensors
+    block_order: tuple[int, ...] | None = None  # the blocks that a pass goes through, if not each one once
+    module: Any = None  # the user's, in memory
+    model_class: Any = None  # what loads it, if transformers' own class will not do
+    own_code: str | None = None  # a clause on what only its module can run, which the fast engines would leave out
+
+    @property
+    def depth(self) -> int:
+        """How many blocks a pass goes through."""
+        return len(self.block_order or range(self._blocks))
+
+    @property
+    def _blocks(self) -> int:
+        return int(getattr(self.config.get_text_config(), "num_hidden_layers", 0))
 
     @property
     def context(self) -> int:
@@ -41,12 +55,14 @@ class Network:
 
     @property
     def width(self) -> int:
-        return int(self.config.get_text_config().hidden_size)
+        return int(getattr(self.config.get_text_config(), "hidden_size", 0))
 
     @property
     def shape(self) -> str:
-        layers = self.config.get_text_config().num_hidden_layers
-        return f"{self.config.model_type} with {layers} layers of width {self.width}"
+        if not self._blocks:
+            values = sum(math.prod(stored.shape) for stored in self.tensors.values())
+            return f"{self.config.model_type} with {values:,} parameters"
+        return f"{self.config.model_type} with {self._blocks} layers of width {self.width}"
 
     @property
     def cache_width(self) -> int:
@@ -54,7 +70,12 @@ class Network:
         config = self.config.get_text_config()
         heads = getattr(config, "num_attention_heads", 1)
         head_size = getattr(config, "head_dim", None) or self.width // heads
-        return int(config.num_hidden_layers * (getattr(config, "num_key_value_heads", None) or heads) * head_size)
+        return int(self.depth * (getattr(config, "num_key_value_heads", None) or heads) * head_size)
+
+
+def stock_class(config: PreTrainedConfig) -> Any:
+    """transformers' own causal language model for this kind of config, or None."""
+    return MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), False) or None
 
 
 def empty_module(config: PreTrainedConfig, dtype: torch.dtype, device: torch.device | str) -> Any:
@@ -121,7 +142,7 @@ def expected_shapes(config: PreTrainedConfig, where: str) -> dict[str, tuple[int
 
 
 def _skeleton(config: PreTrainedConfig, where: str) -> Any:
-    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+    if stock_class(config) is None:
         raise InputError(f"{where} is a {config.model_type} model, not a causal language model. Give one that is.")
     try:
         return empty_module(config, torch.float32, "meta")
@@ -131,8 +152,8 @@ def _skeleton(config: PreTrainedConfig, where: str) -> Any:
 
 @quietly()
 def load_module(network: Network, dtype: torch.dtype, device: torch.device) -> Any:
-    """The transformers model with the network's weights."""
-    if network.config.model_type not in ARCHITECTURES:
+    """The transformers model with a copy of the network's weights, and each of its blocks once."""
+    if network.model_class or network.config.model_type not in ARCHITECTURES:
         usual = main_dtype(network.tensors)  # of the other tensors, transformers knows which must keep their dtype
         state = {
             name: stored.read().to(dtype if stored.dtype == usual else stored.dtype, copy=True)
@@ -148,7 +169,7 @@ def load_module(network: Network, dtype: torch.dtype, device: torch.device) -> A
 
 def _load_by_transformers(network: Network, state: dict[str, torch.Tensor], dtype: torch.dtype) -> Any:
     """For some architectures it renames and merges the stored tensors."""
-    model_class: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(network.config)]
+    model_class = network.model_class or stock_class(network.config)
     module, found = model_class.from_pretrained(
         None,
         config=copy.deepcopy(network.config),

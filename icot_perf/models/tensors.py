@@ -100,6 +100,14 @@ def take(tensors: Tensors, prefix: str) -> Tensors:
     return {name.removeprefix(prefix): tensors.pop(name) for name in list(tensors) if name.startswith(prefix)}
 
 
+def under(tensors: Tensors, prefixes: tuple[str, ...], where: str) -> Tensors:
+    """Those that a method names as its own."""
+    for prefix in prefixes:
+        if not any(name.startswith(prefix) for name in tensors):
+            raise InputError(f"{where} has no tensor under {prefix!r}, which the method needs. Check --model.")
+    return {name: stored for prefix in prefixes for name, stored in tensors.items() if name.startswith(prefix)}
+
+
 def hash_files(files: list[Path]) -> str:
     digest = hashlib.sha256()
     for path in files:

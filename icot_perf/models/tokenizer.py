@@ -5,7 +5,6 @@ import re
 import zlib
 from collections.abc import Sequence
 from datetime import datetime
-from pathlib import Path
 from typing import Any
 
 from jinja2 import TemplateError
@@ -14,6 +13,11 @@ from icot_perf.errors import InputError
 
 CHAT_DATE = datetime(2024, 7, 26)  # in place of today's, so that prompts repeat; Llama 3's templates fall back on it
 _TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
+
+
+def end_ids(stated: object) -> tuple[int, ...]:
+    """From a generation config's eos_token_id."""
+    return tuple(one for one in (stated if isinstance(stated, list) else [stated]) if type(one) is int)
 
 
 class Tokenizer:
@@ -54,22 +58,23 @@ class Tokenizer:
             for known, run in runs
         )
 
-    def save(self, folder: Path) -> None:
-        self._backend.save_pretrained(folder)
-
-    def chat(self, *turns: str, thinking: bool = True) -> str:
+    def chat(self, *turns: str, thinking: bool = True, system: str | None = None) -> str:
         """The chat template around alternating user and assistant turns, open for the assistant if it is next."""
         if not self._backend.chat_template:
             raise InputError("The tokenizer has no chat template. Use an instruction-tuned model, or another --method.")
         messages = [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(turns)]
+        messages[:0] = [{"role": "system", "content": system}] if system is not None else []
         is_open = len(turns) % 2 == 1
         options: dict[str, bool] = {"add_generation_prompt": is_open, "tokenize": False}
         options |= {} if thinking else {"enable_thinking": False}
         try:
             template = _TODAY.sub(lambda call: repr(CHAT_DATE.strftime(call[2])), self._backend.get_chat_template())
-            return str(self._backend.apply_chat_template(messages, chat_template=template, **options))
+            text = str(self._backend.apply_chat_template(messages, chat_template=template, **options))
         except (TemplateError, ValueError) as error:
             raise InputError(f"The tokenizer's chat template fails: {error}. Write it out as --prompt.") from error
+        if system and system.strip() not in text:
+            raise InputError("The tokenizer's chat template leaves a system prompt out. Put its text into --prompt.")
+        return text
 
     def is_special(self, token: int) -> bool:
         return token in self._special
@@ -97,7 +102,7 @@ class SyntheticTokenizer(Tokenizer):
     def decode(self, ids: Sequence[int], marker: str = "") -> str:
         return ""
 
-    def chat(self, *turns: str, thinking: bool = True) -> str:
+    def chat(self, *turns: str, thinking: bool = True, system: str | None = None) -> str:
         raise InputError("Random weights have no chat template. Give --base a model that has one.")
 
     def is_special(self, token: int) -> bool:

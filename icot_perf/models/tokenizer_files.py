@@ -17,11 +17,11 @@ def has_tokenizer(folder: Path) -> bool:
     return any((folder / name).is_file() for name in _FILES)
 
 
-def read_tokenizer(folder: Path) -> Tokenizer:
+def read_tokenizer(folder: Path, trusted: bool = False) -> Tokenizer:
     if not has_tokenizer(folder):  # transformers would build an empty one
         raise InputError(f"{folder} has no tokenizer. Give --base the model that the checkpoint was trained from.")
     try:
-        backend = _by_transformers(folder)
+        backend = _by_transformers(folder, trusted)
         if (folder / "tokenizer.json").is_file():
             backend = _as_written(folder / "tokenizer.json", backend)
     except Exception as error:  # tokenizers raises bare Exceptions
@@ -31,13 +31,13 @@ def read_tokenizer(folder: Path) -> Tokenizer:
     return Tokenizer(backend)
 
 
-def _by_transformers(folder: Path) -> Any:
+def _by_transformers(folder: Path, trusted: bool) -> Any:
     """A SentencePiece model with no settings beside it is Llama's kind, which starts a text with its BOS."""
     if not any((folder / name).is_file() for name in (*_FILES[:2], "tokenizer_config.json")):
         return LlamaTokenizer.from_pretrained(folder, add_bos_token=True)
     is_empty = (folder / "config.json").is_file() and not read_fields(folder / "config.json")
     options = {"config": PreTrainedConfig()} if is_empty else {}
-    return AutoTokenizer.from_pretrained(folder, trust_remote_code=False, **options)
+    return AutoTokenizer.from_pretrained(folder, trust_remote_code=trusted, **options)
 
 
 def _as_written(path: Path, loaded: Any) -> Any:

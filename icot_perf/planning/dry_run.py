@@ -27,7 +27,7 @@ class RowPreview(Record):
     rounds: int
     eos_count: int
     max_new_tokens: int  # of the first example
-    hidden_passes: int
+    hidden_passes: int | None  # None where only running it can tell
     prompt: str
     prompt_ids: tuple[int, ...]
 
@@ -80,7 +80,7 @@ def _row(index: int, turn: TurnPlan, planned: PlannedRow, study: Study) -> RowPr
         rounds=len(round_examples(len(examples), study.settings.rounds)),
         eos_count=first.eos_count,
         max_new_tokens=first.max_new_tokens,
-        hidden_passes=prepared.footprint.hidden_passes,
+        hidden_passes=None if prepared.method.adaptive or prepared.own_loop else prepared.footprint.hidden_passes,
         prompt=text,
         prompt_ids=first.prompt_ids,
     )
@@ -99,6 +99,7 @@ def preview_lines(plan: Preview) -> Iterator[str]:
             yield f"{heading}: {row.examples} examples in {row.rounds} rounds, {row.dtype} on {plan.device}"
         yield f"  {row.label}{' (baseline)' * row.is_baseline}: {row.method} on {row.engine}, {row.model}"
         stop = f"at EOS number {row.eos_count} or " * (not row.timing_only) + f"after {row.max_new_tokens} tokens"
-        yield f"    stops:  {stop}" + " (timing-only)" * row.timing_only + f"; {row.hidden_passes} hidden passes"
+        passes = "its passes vary" if row.hidden_passes is None else f"{row.hidden_passes} hidden passes"
+        yield f"    stops:  {stop}" + " (timing-only)" * row.timing_only + f"; {passes}"
         yield f"    prompt: {row.prompt!r}"
         yield f"    ids:    {list(row.prompt_ids)}"

@@ -96,7 +96,9 @@ def _choose(
         )
     if named := name != "auto" or bool(pdl):
         ranked[1:] = [one for one in list(found)[list(found).index(ranked[0]) + 1 :] if found[one] is None]
-    choice = replace(_choice(ranked, subject, named), notes=_check_notes(trials))
+    own_code = next(filter(None, (network.own_code for network in subject.networks)), None)
+    held_back = (f"This group ran on {ranked[0]}, because {own_code}.",) * (name == "auto" and own_code is not None)
+    choice = replace(_choice(ranked, subject, named), notes=(*_check_notes(trials), *held_back))
     if named and (failed := [one for one in trials if one.candidate == ranked[0] and not (one.ok or one.may_pass)]):
         raise RunError(f"{ranked[0]} failed its check here: {_brief(failed[0].reason or '')}. {advice(choice)}")
     return choice

@@ -10,7 +10,9 @@ from msgspec.structs import replace
 
 from icot_perf import store
 from icot_perf.commands import notify
+from icot_perf.errors import InputError
 from icot_perf.machine.device import Device
+from icot_perf.models.own_parts import first_own_part
 from icot_perf.planning import resuming
 from icot_perf.planning.engines import Check, Subject, choose_engines, engine_for, moved_on
 from icot_perf.planning.rows import PreparedGroup
@@ -49,6 +51,15 @@ def _mention_untuned(
                 )
 
 
+def _require_hashed(folder: Path, group: PreparedGroup) -> None:
+    for row in group.rows:
+        if row.checkpoint.network.module is not None and first_own_part(row.checkpoint.network.module):
+            raise InputError(
+                f"The run in {folder} cannot go on, because {row.row.label!r} is a module in memory with code of its "
+                "own, and nothing shows that this code is unchanged. Give another out."
+            )
+
+
 class RunPlan:
     def __init__(self, study: Study, groups: Sequence[PreparedGroup], device: Device) -> None:
         self._study, self._device = study, device
@@ -67,6 +78,7 @@ class RunPlan:
         samples = store.read_run(folder).samples
         for group in self._groups.values():
             resuming.check_inputs(folder, stored, group)
+            _require_hashed(folder, group)
             resuming.check_verdicts(folder, samples, group)
         resuming.check_machine(folder, stored.environment, self._device.environment())
         settings, device = self._study.settings, self._device.torch

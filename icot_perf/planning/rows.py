@@ -4,11 +4,10 @@ import hashlib
 import math
 import random
 import re
-from collections.abc import Callable, Iterator
+import zlib
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from functools import cache
-from pathlib import Path
 from statistics import fmean
 from typing import cast, get_args
 
@@ -16,13 +15,14 @@ import msgspec
 
 from icot_perf.engines.runner import Request, Workload
 from icot_perf.errors import InputError
-from icot_perf.methods import find_method
-from icot_perf.methods.method import Method
-from icot_perf.methods.own_code import OwnCode, hash_own_code
+from icot_perf.methods.method import Method, has_own_loop
+from icot_perf.methods.own_code import OwnCode
 from icot_perf.methods.rehearsal import Footprint, footprints
+from icot_perf.methods.stop_strings import stop_check
 from icot_perf.models.checkpoint import Checkpoint
-from icot_perf.models.layouts import open_checkpoint
-from icot_perf.records.study import METHOD_SETTINGS, Dtype, Group, Row, Study
+from icot_perf.planning.opening import Opener, as_the_method_runs_it
+from icot_perf.records import Held
+from icot_perf.records.study import Dtype, Group, Row, Study
 from icot_perf.tasks.answers import Scoring
 from icot_perf.tasks.examples import Example, Task
 from icot_perf.tasks.sources import load_task
@@ -47,23 +47,45 @@ class PreparedRow:
     cut_short: frozenset[int]  # the timing-only examples whose gold is longer than the row's cap
     code: OwnCode = field(default_factory=OwnCode)
 
+    @property
+    def own_loop(self) -> bool:
+        return has_own_loop(type(self.method))
+
+    @property
+    def stop_strings(self) -> Sequence[str]:
+        return () if self.timing_only else self.method.stop_strings
+
+    @property
+    def has_hidden_passes(self) -> bool:
+        return bool(self.footprint.hidden_passes) or self.method.adaptive
+
     def workload(self) -> Workload:
-        extra = self.footprint.extra_positions
-        return Workload(
-            self.method.think,
-            self.method.banned_id,
+        method, context = self.method, self.checkpoint.context
+        extra = method.max_latents if method.adaptive else self.footprint.extra_positions
+        longest = max(len(request.prompt_ids) + max(extra, 0) + request.max_new_tokens for request in self.requests)
+        workload = Workload(
+            method.think,
+            method.banned_id,
             frozenset(len(request.prompt_ids) for request in self.requests),
             extra,
             max(request.max_new_tokens for request in self.requests),
-            max(len(request.prompt_ids) + max(extra, 0) + request.max_new_tokens for request in self.requests),
+            min(longest, context),
             self.may_pad,
-            self.method.other_eos_ids,
+            method.other_eos_ids,
+            stepwise=method.adaptive or self.footprint.samples,
+            context=context,
+            own_loop=method.generate if self.own_loop else None,
+            is_lent=self.checkpoint.network.module is not None,
+        )
+        return (
+            workload._replace(stops=stop_check(method.tokenizer, self.stop_strings)) if self.stop_strings else workload
         )
 
     def prompts_sha256(self) -> str:
         """Of the prompts and of where each output stops."""
         others = () if self.timing_only else self.method.other_eos_ids
-        return hashlib.sha256(msgspec.json.encode((*self.requests, *others))).hexdigest()
+        requests = (request[:4] for request in self.requests)  # a seed follows from the study
+        return hashlib.sha256(msgspec.json.encode((*requests, *others, *self.stop_strings))).hexdigest()
 
     def gold_tokens(self) -> float | None:
         """The mean length of the first gold outputs in the method's format, if the task has what that needs."""
@@ -80,7 +102,14 @@ class PreparedRow:
         golds = self.scoring.gold_notes(
             [one.answer for one in examples], [f"{one.place}: the answer" for one in examples]
         )
-        return (*self.checkpoint.provenance.notes, *self.task.notes, *golds, *unspelt)
+        return (*self.checkpoint.provenance.notes, *self.task.notes, *golds, *unspelt, *self._notices_of_the_method())
+
+    def _notices_of_the_method(self) -> Iterator[str]:
+        questions = {shot.question for shot in self.method.shots}
+        if shown := sum(example.question in questions for example in self.task.examples):
+            yield f"{shown} of {len(self.requests)} examples are among the shots, so they are shown their answers."
+        if self.method.adaptive and (self.checkpoint.random or self.task.lengths):
+            yield "The hidden passes are those that the method chose on random weights or random prompts."
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,39 +120,27 @@ class PreparedGroup:
     rows: tuple[PreparedRow, ...]
 
 
-def prepare(study: Study) -> list[PreparedGroup]:
+def prepare(study: Study, held: Held | None = None) -> list[PreparedGroup]:
     """Everything that can be wrong with the input shows here, the cheapest checks first."""
     settings = study.settings
-    read_task, opener = cache(load_task), cache(open_checkpoint)
-    tasks = [
-        read_task(
-            one.source, limit=one.limit or settings.limit, seed=settings.seed, question=one.question, answer=one.answer
-        )
-        for one in study.groups
-    ]
-    names = dict.fromkeys(row.method for group in study.groups for row in group.rows)
-    methods = {name: (find_method(name), hash_own_code(name)) for name in names}
+    opener = Opener(held or {}, settings.seed, settings.trust_remote_code)
+    tasks = [opener.task(group, settings.limit) for group in study.groups]
+    methods = {row.method: opener.method(row.method) for group in study.groups for row in group.rows}
     prepared = []
     for group, task in zip(study.groups, tasks, strict=True):
         rows, place = [], ", ".join(filter(None, (group.label, group.task)))
         for row in group.rows:
-            name, (kind, code) = f"Row {row.label!r} ({place})", methods[row.method]
+            name, kind = f"Row {row.label!r} ({place})", methods[row.method]
             row = msgspec.structs.replace(row, rule=row.rule or group.rule or task.rule)
             try:
-                ready = _prepare_row(name, row, kind, task, _open(row, kind, opener), settings.seed)
+                checkpoint, shots = opener.checkpoint(row, kind), opener.shots(row, group)
+                ready = _prepare_row(name, row, kind, task, checkpoint, settings.seed, shots)
                 ready.notices()  # refuses a gold that the rule cannot take
             except InputError as error:
                 raise InputError(f"{name}: {error}") from error
-            rows.append(replace(ready, code=_with_rule(code, ready.scoring.rule)))
+            rows.append(replace(ready, code=opener.code(msgspec.structs.replace(row, rule=ready.scoring.rule))))
         prepared.append(PreparedGroup(group, task, group.dtype or _stored_dtype(rows), tuple(rows)))
     return prepared
-
-
-def _with_rule(code: OwnCode, rule: str) -> OwnCode:
-    """A rule of the user's own counts as one more module."""
-    if (own := hash_own_code(rule)).file_sha256 is None:
-        return code
-    return code._replace(module_sha256s=code.module_sha256s | own.module_sha256s | {Path(rule).name: own.file_sha256})
 
 
 def synthetic_row(checkpoint: Checkpoint, prompt_tokens: int, new_tokens: int, examples: int) -> PreparedRow:
@@ -132,21 +149,28 @@ def synthetic_row(checkpoint: Checkpoint, prompt_tokens: int, new_tokens: int, e
     return _prepare_row("The model", Row("model", checkpoint.network.name), Method, task, checkpoint, seed=0)
 
 
-def _open(row: Row, kind: type[Method], opener: Callable[..., Checkpoint]) -> Checkpoint:
-    for setting in METHOD_SETTINGS:
-        if getattr(row, setting) is not None and setting not in kind.takes:
-            raise InputError(f"The method {row.method} has no use for {setting}. Remove it, or choose another method.")
-    return opener(row.model, kind=kind.layout, base=row.base, lora_alpha=row.lora_alpha, extras=tuple(kind.extras))
-
-
-def _prepare_row(name: str, row: Row, kind: type[Method], task: Task, checkpoint: Checkpoint, seed: int) -> PreparedRow:
+def _prepare_row(
+    name: str,
+    row: Row,
+    kind: type[Method],
+    task: Task,
+    checkpoint: Checkpoint,
+    seed: int,
+    shots: Sequence[Example] = (),
+) -> PreparedRow:
     with _blaming(row):
         method = kind(row, checkpoint)
+        method.shots = shots or method.shots
+        checkpoint = as_the_method_runs_it(checkpoint, method)
     asks_for_box = "boxed" in method.prompt or all("boxed" in example.question for example in task.examples)
     scoring = Scoring(method.rule, method.marker, method.last_marker, asks_for_box)
     footprint_at = footprints(method, checkpoint)
     timing_only = row.timing_only or checkpoint.random or task.lengths is not None
-    context = min(network.context for network in checkpoint.networks)
+    if has_own_loop(kind) and (timing_only or method.stop_strings):
+        asked = "made to generate the gold's length" if timing_only else "stopped at a string"
+        remedy = "Give it trained weights and a task with text" if timing_only else "Stop there in the loop itself"
+        raise InputError(f"The method {row.method} has a loop of its own, which cannot be {asked}. {remedy}.")
+    context = checkpoint.context
     vocabulary, noise = checkpoint.network.vocabulary, random.Random(seed)
     requests, cut_short = [], set()
     for index, example in enumerate(task.examples):
@@ -167,6 +191,8 @@ def _prepare_row(name: str, row: Row, kind: type[Method], task: Task, checkpoint
             )
         requests.append(Request(prompt, min(wanted, room), method.eos_id, 0 if timing_only else method.eos_count))
     footprint, may_pad = _overall(footprint_at, [len(request.prompt_ids) for request in requests])
+    if method.adaptive or footprint.samples or checkpoint.network.own_code:
+        requests = [one._replace(seed=zlib.crc32(f"{seed} {index}".encode())) for index, one in enumerate(requests)]
     return PreparedRow(
         name,
         row,
@@ -186,8 +212,8 @@ def _overall(footprint_at: Callable[[int], Footprint], lengths: list[int]) -> tu
     """With whether the prompts may be padded: not if the method would then do other work."""
     each = [footprint_at(length) for length in lengths]
     padded = {footprint_at(max(lengths) + more) for more in (1, 64, max(lengths))}
-    passes, positions = zip(*each, strict=True)
-    return Footprint(math.ceil(fmean(passes)), max(positions)), len({*each, *padded}) == 1
+    passes, positions, samples = zip(*each, strict=True)
+    return Footprint(math.ceil(fmean(passes)), max(positions), any(samples)), len({*each, *padded}) == 1
 
 
 @contextmanager
@@ -215,10 +241,11 @@ def _prompt(method: Method, example: Example, vocabulary: int) -> tuple[int, ...
 
 
 def _synthetic_length(method: Method, example: Example, length: int, context: int) -> int:
-    """The stated length, and as many more as the method's latent or pause tokens take."""
+    """The stated length, and as many more as the method's latent or pause tokens, or its shots, take."""
     if length > context:
         raise InputError(f"A prompt of {length} tokens does not fit the model's context of {context}. Shorten it.")
-    added = len(method.prompt_ids(example)) - len(Method.prompt_ids(method, example)) if method.takes else 0
+    adds = set(method.takes) - {"system", "shots", "shot_count"} or method.shots or method.row.system
+    added = len(method.prompt_ids(example)) - len(Method.prompt_ids(method, example)) if adds else 0
     return length + added
 
 

@@ -11,6 +11,7 @@ from icot_perf.analysis.schedule import round_examples
 from icot_perf.engines import ENGINES
 from icot_perf.errors import InputError
 from icot_perf.machine.device import free_bytes
+from icot_perf.models.checkpoint import Checkpoint
 from icot_perf.planning.engines import engine_for
 from icot_perf.planning.rows import PreparedGroup, PreparedRow
 from icot_perf.records.engines import EngineChoice
@@ -99,11 +100,17 @@ def _bytes_needed(rows: Iterable[PlannedRow], device: torch.device) -> float:
     weights, caches, gate = {}, 0, 0
     for row in rows:
         checkpoint, size = row.prepared.checkpoint, row.torch_dtype.itemsize
-        weights[checkpoint.sha256, row.engine] = checkpoint.parameters * size
+        in_place = ENGINES[row.engine].runs_modules and _is_there(checkpoint, row.torch_dtype, device)
+        weights[checkpoint.identity, row.engine] = 0 if in_place else checkpoint.parameters * size
         caches += sum(2 * row.prepared.workload().positions * net.cache_width * size for net in checkpoint.networks)
         if not ENGINES[row.engine].is_reference:  # on a card, the gate's reference takes only the room that is left
             gate = max(gate, checkpoint.parameters * size if device.type == "cpu" else passing_bytes(row.prepared))
     return _WORKSPACE * (sum(weights.values()) + caches + gate)
+
+
+def _is_there(checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device) -> bool:
+    module = checkpoint.network.module
+    return module is not None and checkpoint.dtype == dtype and next(module.parameters()).device == device
 
 
 def describe_turn(plan: TurnPlan, settings: Settings, device: torch.device) -> Turn:
@@ -141,6 +148,8 @@ def _describe_row(planned: PlannedRow, device: torch.device) -> RowRecord:
         module_sha256s=prepared.code.module_sha256s,
         hub_commits=prepared.checkpoint.provenance.commits,
         gold_tokens=None if prepared.timing_only else prepared.gold_tokens(),
+        adaptive=method.adaptive,
+        own_loop=prepared.own_loop,
         interpreted=engine.interpreted,
         notices=prepared.notices(),
     )

@@ -10,6 +10,8 @@ from typing import Unpack
 from msgspec.structs import replace
 
 from icot_perf.analysis.results import Report
+from icot_perf.errors import InputError
+from icot_perf.studies.held import split_held
 from icot_perf.studies.options import Options, resolve_study, slurm_options
 
 __all__ = ["profile"]
@@ -32,9 +34,14 @@ def profile(
     waits for all, and if a job fails, the report holds the others and is not `finished`.
     `options` are the command's flags, with underscores. Bad input raises `InputError`, and a run that cannot be trusted
     `RunError`. A row that fails alone raises nothing: its result has `failure` and no figures.
+    `model` and `baseline` may be modules in memory, with their `tokenizer`; `task` a list of dicts; and `method` a
+    class. A module is left as it was found, and an error in its own code is raised as it is.
     """
-    resolved = resolve_study(study, options)
+    named, held = split_held(options)
+    resolved = resolve_study(study, named, held)
     sbatch = slurm_options(resolved, launcher, slurm, processes)
+    if held and (sbatch is not None or processes is not None):
+        raise InputError(f"Other processes cannot reach {next(iter(held))}. Save it, and give its path.")
     folder = Path("runs", f"{datetime.now():%Y%m%d-%H%M%S}-{secrets.token_hex(2)}") if out is None else Path(out)
 
     from icot_perf.analysis.summary import summarize
@@ -48,5 +55,5 @@ def profile(
         return replace(report, finished=report.finished and len(report.runs) == len(resolved.study.groups))
     if processes is not None:
         return summarize([read_run(run) for run in measure_in_processes(measure, resolved.study, folder, processes)])
-    measure(resolved.study, folder)
+    measure(resolved.study, folder, held=held)
     return summarize([read_run(folder)])

@@ -3,18 +3,20 @@
 import gc
 from inspect import Signature, signature
 from pathlib import Path
-from typing import Annotated, Any, cast, get_args
+from typing import Annotated, Any, get_args
 
 import msgspec
 import typer
 from typer import Option
 
 from icot_perf.commands import JSON, emit
-from icot_perf.errors import RunError
+from icot_perf.errors import InputError, RunError
 from icot_perf.profile import profile
 from icot_perf.records.study import Study
 from icot_perf.studies.options import Options, resolve_study, slurm_options
 from icot_perf.text import printable
+
+_REPEATABLE = ("engines", "settings", "stop")
 
 
 def command(
@@ -32,7 +34,7 @@ def command(
     gc.set_threshold(100_000)  # importing torch and tracing make millions of objects, nearly all of which stay
     sbatch = dict(map(_sbatch_option, slurm or ()))
     if dry_run:
-        resolved = resolve_study(study, cast(Options, options))
+        resolved = resolve_study(study, options)
         _print_plan(resolved.study, slurm_options(resolved, launcher, sbatch, processes), json)
         return
     report = profile(study, out=out, processes=processes, launcher=launcher, slurm=sbatch, **options)
@@ -61,9 +63,12 @@ def _with_a_flag_for_each_option(declared: Signature) -> Signature:
     study, *own, _ = declared.parameters.values()
     flags = []
     for name, annotation in Options.__annotations__.items():
-        accepted, flag = get_args(annotation)
-        typed: Any = list[str] if name == "engines" else str if str in get_args(accepted) else get_args(accepted)[0]
-        flags.append(study.replace(name=name, annotation=Annotated[typed | None, flag]))
+        if get_args(annotation):  # or it has no flag
+            accepted, flag = get_args(annotation)
+            typed: Any = (
+                list[str] if name in _REPEATABLE else str if str in get_args(accepted) else get_args(accepted)[0]
+            )
+            flags.append(study.replace(name=name, annotation=Annotated[typed | None, flag]))
     return declared.replace(parameters=[study, *flags, *own])
 
 
@@ -72,13 +77,22 @@ command.__signature__ = _with_a_flag_for_each_option(signature(command))  # type
 
 def _as_typed(options: dict[str, Any]) -> dict[str, Any]:
     """From what a shell can type to what `profile` takes."""
-    options["timing_only"] = options["timing_only"] or None  # an absent flag must not undo a study's setting
-    options["engines"] = options["engines"] or None
-    for key in ("prompt", "baseline_prompt", "question"):
+    for key in ("timing_only", "trust_remote_code", *_REPEATABLE):
+        options[key] = options[key] or None  # an absent flag must not undo a study's setting
+    for key in ("prompt", "baseline_prompt", "question", "system"):
         options[key] = options[key] and options[key].replace("\\n", "\n")
+    options["stop"] = options["stop"] and [text.replace("\\n", "\n") for text in options["stop"]]
+    options["settings"] = options["settings"] and dict(map(_setting, options["settings"]))
     if (options["pause_token"] or "").isdecimal():
         options["pause_token"] = int(options["pause_token"])
     return options
+
+
+def _setting(text: str) -> tuple[str, str]:
+    key, equals, value = text.partition("=")
+    if not equals:
+        raise InputError(f"--set {text} has no value. Write --set {text}=VALUE.")
+    return key.strip(), value.strip()
 
 
 def _sbatch_option(text: str) -> tuple[str, str | bool]:

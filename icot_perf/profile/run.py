@@ -11,27 +11,32 @@ from msgspec.structs import replace
 from icot_perf import store
 from icot_perf.checking.checks import check_on_a_card
 from icot_perf.commands import notify
-from icot_perf.errors import ParityError
+from icot_perf.errors import ParityError, RunError
 from icot_perf.launching.worker import Worker
 from icot_perf.machine.device import find_device, is_lost, open_device
 from icot_perf.measuring.failures import EngineFailure
 from icot_perf.measuring.progress import show_progress
 from icot_perf.measuring.trace import add_traces, warn_if_traced
 from icot_perf.measuring.turn import LoadedTurn
+from icot_perf.models.lending import lent
 from icot_perf.planning import resuming
+from icot_perf.planning.opening import modules_in
 from icot_perf.planning.plan import RunPlan, choose_for_groups
 from icot_perf.planning.rows import prepare
+from icot_perf.records import Held
 from icot_perf.records.study import Study
 
 
-def measure(study: Study, folder: Path, repeats: Sequence[Path] = ()) -> None:
+def measure(study: Study, folder: Path, repeats: Sequence[Path] = (), held: Held | None = None) -> None:
     """Start a run in the folder, or go on with the one that is there: plan, load, gate, rounds, probes, store."""
-    target = find_device(study.settings.device)
+    modules = modules_in(held or {})
+    target = find_device(study.settings.device, modules)
     with ExitStack() as stack:
+        stack.enter_context(lent(modules, target))
         existed = folder.exists()  # bad input must leave no folder behind, so a new one is made only after the plan
         stored = stack.enter_context(store.hold(folder)) if existed else None
         resuming.check_open(folder, stored, study)
-        groups = prepare(study)
+        groups = prepare(study, held)
         resuming.check_repeats(repeats, groups)
         # The engines are checked in other processes, so before this one takes the card.
         choices = None if stored else choose_for_groups(groups, study.settings, target, check_on_a_card)
@@ -65,6 +70,8 @@ def measure(study: Study, folder: Path, repeats: Sequence[Path] = ()) -> None:
         if writer.manifest.finished:
             add_traces(plan, writer, target)
             return
+    if held:
+        raise RunError("The engine has left the card unusable for this process. Restart, and give engines='hf'.")
     notify("The engine has left the card unusable for this process, so the run goes on in a fresh one.")
     with Worker() as worker:
         worker.call(measure, study, folder)

@@ -1,10 +1,13 @@
 """The frozen types that a run folder stores. A change to a stored field needs a new format and a migration."""
 
-from typing import dataclass_transform
+from collections.abc import Mapping
+from typing import Any, dataclass_transform
 
 import msgspec
 
 FORMAT_VERSION = 2
+HELD = "memory:"  # how a study's name for an object in memory starts
+Held = Mapping[str, Any]  # those objects, by their names
 
 
 @dataclass_transform(frozen_default=True)

@@ -12,6 +12,7 @@ class Example(Record, frozen=True):
     chain: str | None  # None if the source has no chains; a single chain may be empty
     answer: str
     place: str  # for messages: "test.txt, line 7"
+    solution: str | None = None  # the reasoning as the source words it, where `chain` keeps only its calculations
 
 
 class Task(Record, frozen=True):

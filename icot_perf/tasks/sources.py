@@ -12,6 +12,7 @@ from icot_perf.tasks.doubts import odd_rows
 from icot_perf.tasks.examples import Example, Task
 from icot_perf.tasks.files import read_task, refuse_templates
 from icot_perf.tasks.hub import PREFIX, hub_rows
+from icot_perf.tasks.in_memory import rows_in_memory
 from icot_perf.tasks.layouts import Templates
 from icot_perf.tasks.multiplication import multiplication_example, operand_pairs
 from icot_perf.tasks.table_tasks import table_task
@@ -24,17 +25,23 @@ MAX_SYNTHETIC_TOKENS = 1_000_000
 
 
 def load_task(
-    source: str, *, limit: int | None = None, seed: int = 0, question: str | None = None, answer: str | None = None
+    source: object, *, limit: int | None = None, seed: int = 0, question: str | None = None, answer: str | None = None
 ) -> Task:
-    """The first `limit` examples of a source, all of which is checked. `seed` chooses the problems of `mult:K`."""
+    """The first `limit` examples of a source, all of which is checked. `seed` chooses the problems of `mult:K`.
+
+    A source that is no name is the rows themselves.
+    """
     if limit is not None and not 1 <= limit <= MAX_ROWS:
         raise InputError(f"The limit is {limit}. Give a number of examples from 1 to {MAX_ROWS:,}.")
-    own, name = Templates(question, answer), named(source)
-    if name and name.startswith(("mult:", "synthetic:")):
+    own = Templates(question, answer)
+    if not isinstance(source, str):
+        task = table_task(rows_in_memory(source), own)
+    elif (name := named(source)) and name.startswith(("mult:", "synthetic:")):
         refuse_templates(own, name)
         count = limit or GENERATED_EXAMPLES
         return _multiplication(name, count, seed) if name.startswith("mult:") else _synthetic(name, count)
-    task = table_task(hub_rows(name), own) if name else read_task(_task_file(source), own)
+    else:
+        task = table_task(hub_rows(name), own) if name else read_task(_task_file(source), own)
     examples = task.examples[:limit]
     if not any(example.chain for example in task.examples):  # explicit CoT must not be timed as if it wrote nothing
         examples = tuple(replace(example, chain=None) for example in examples)

@@ -32,8 +32,10 @@ def table_task(rows: Sequence[Row], own: Templates) -> Task:
         if len(options) == len(rows):
             golds, rule = gold_letters(rows, options, golds), "choice"
     chain_columns = CHAIN_COLUMNS + (layout.chain,) * bool(layout.chain)
-    chains = _column_chains(rows, chain_columns) or _target_chains(targets)
-    examples = list(map(Example, questions, chains, golds, (row.place for row in rows)))
+    reasonings = [target.rpartition(MARKER)[0].strip() for target in targets]
+    chains = _column_chains(rows, chain_columns) or _target_chains(reasonings)
+    solutions = (words if words and words != chain else None for words, chain in zip(reasonings, chains, strict=True))
+    examples = list(map(Example, questions, chains, golds, (row.place for row in rows), solutions))
     names = rows[0].cells
     used = {*question.columns(names), *answer.columns(names), *chain_columns, layout.numbers}
     notes = [*left_out(rows, questions, used), *blank_parts(rows, question.columns(names))]
@@ -84,8 +86,7 @@ def _chain(row: Row, name: str) -> str:
     return " ".join(cell_text(row, "chain", step).strip() for step in steps if not is_blank(step))
 
 
-def _target_chains(targets: Sequence[str]) -> list[str]:
+def _target_chains(reasonings: list[str]) -> list[str]:
     """From the reasoning before the marker. The paper's GSM8K chains are OpenAI's calculator annotations, joined."""
-    reasonings = [target.rpartition(MARKER)[0].strip() for target in targets]
     annotations = [" ".join(_ANNOTATION.findall(reasoning)) for reasoning in reasonings]
     return annotations if any(annotations) else reasonings

@@ -20,6 +20,7 @@ from icot_perf.engines.compiled import CompiledDecoder
 from icot_perf.engines.graphs import GraphRunner
 from icot_perf.engines.launches import list_launches
 from icot_perf.engines.runner import Request
+from icot_perf.engines.stepwise import graph_runner
 from icot_perf.engines.triton import TritonEngine
 from icot_perf.engines.triton_decoder import TritonDecoder
 from icot_perf.errors import RunError
@@ -43,10 +44,12 @@ class Tape(TorchDispatchMode):
         self._recording = []
         self.launches = []
 
-    def capture(self, phase):
+    def capture(self, phase, before=lambda: None):
+        before()
         self._recording = recorded = []
         with self:
             phase()
+        self._recording = []
         return lambda: [entry() for entry in recorded]
 
     def synchronize(self):
@@ -87,7 +90,7 @@ def decoder_for(engine, network, workload, device, launch):
 
 def taped(engine, network, workload):
     tape = Tape()
-    return GraphRunner([decoder_for(engine, network, workload, CPU, tape.launch)], {}, workload, tape)
+    return graph_runner([decoder_for(engine, network, workload, CPU, tape.launch)], {}, workload, tape)
 
 
 @fast_engines
@@ -113,6 +116,28 @@ def test_hidden_passes_are_inside_the_recording(engine, tmp_path):
     runner, reference = taped(engine, network, workload), runner_for("hf", network, workload, CPU)
     for prompt in prompts:
         assert runner.generate(Request(prompt, 3, 0, 0)) == reference.generate(Request(prompt, 3, 0, 0))
+
+
+def think_while_it_likes(model, prompt):
+    decoder = model.decoder
+    decoder.prefill(prompt.without_last(1))
+    for _ in range(1 + int(prompt.ids[0]) % 4):
+        decoder.append(0.2 * decoder.last_hidden())
+    decoder.append(torch.cat([decoder.embed(int(decoder.logits().argmax())), decoder.embed(3)]))
+
+
+@fast_engines
+def test_the_host_decides_between_recorded_passes(engine, tmp_path):
+    """The longer prompts think their way from one span of attention into the next."""
+    network, _ = network_of("gpt2", tmp_path)
+    prompts = [prompt_of(31), prompt_of(4), prompt_of(30), prompt_of(5)]
+    workload = workload_for(prompts, 3, think_while_it_likes, extra_positions=5)._replace(stepwise=True)
+    runner, reference, captured = taped(engine, network, workload), runner_for("hf", network, workload, CPU), []
+    for request in [Request(prompt, 3, 0, 0) for prompt in prompts * 2]:
+        assert (runner.generate(request), runner.passes) == (reference.generate(request), reference.passes)
+        assert torch.allclose(runner.logits(), reference.logits(), atol=1e-4)
+        captured.append(runner.compiled_in_call)
+    assert captured[0] and not any(captured[4:])
 
 
 def think_on_the_host(model, prompt):

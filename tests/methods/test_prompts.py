@@ -94,7 +94,7 @@ def test_a_mistral_style_tokenizer_cuts_the_training_text(method, chain, add_eos
     [
         ({}, f" a   {{eos}} {tiny.EOS}", 2),
         ({"method": "icot-hub-mult"}, "a   {eos} =", 1),
-        ({"method": "icot-hub-math"}, f"a   {{eos}} {tiny.EOS}", 1),
+        ({"method": "icot-hub-math"}, f"a {{eos}} {tiny.EOS}", 1),
         ({"method": "coconut-cot"}, "a   {eos}\n", 1),
         ({"method": "codi-no-cot"}, "a  {eos}", 1),
         ({"method": "pause", "latents": 3, "pause_token": "."}, f" a   {{eos}} {tiny.EOS}...", 2),

@@ -2,13 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from icot_perf.errors import InputError
 from icot_perf.models import shapes
 from icot_perf.models.checkpoint import Checkpoint
 from icot_perf.models.hub import commit_of
-from icot_perf.models.layouts import adapter, coconut, codi, icot, icot_kd, plain
+from icot_perf.models.layouts import adapter, coconut, codi, icot, icot_kd, own_class, plain
 from icot_perf.models.layouts.source import Source
 from icot_perf.models.locations import locate
 from icot_perf.models.quiet import quietly
@@ -56,28 +56,51 @@ def open_checkpoint(
     base: str | None = None,
     lora_alpha: float | None = None,
     extras: tuple[str, ...] = (),
+    model_class: Any = None,
+    trusted: bool = False,
+    method_stands_in: bool = False,
 ) -> Checkpoint:
     """Open a path, a hub id or `random:SHAPE`, and refuse it unless it is of the kind that the method needs.
 
-    Tensors whose names start with one of `extras` are the method's own, and no part of the transformer.
+    Tensors whose names start with one of `extras` are the method's own, and no part of the transformer. Only if it is
+    `trusted` does the code that it comes with run. `method_stands_in` is explained at `own_class.stock_notes`.
     """
     if kind not in _RANDOM:
         raise InputError(f"There is no checkpoint layout {kind!r}. {suggestion(kind, _RANDOM)}")
     if model.startswith(shapes.PREFIX):
         if extras:
             raise InputError(f"{model} has no tensor under {extras[0]!r}, which the method needs. Give a checkpoint.")
+        if model_class:
+            raise InputError(f"{model} has no weights for the class {model_class.__name__}. Give a checkpoint.")
         home = None if base is None else locate(base, weights=False, remedy="Check --base.")
         checkpoint = _RANDOM[kind](shapes.random_checkpoint(model, read_tokenizer(home) if home else None))
         checkpoint.provenance.commits.update(commit_of(home) if home else {})
         return checkpoint
-    source = Source(locate(model, weights=True), model, base, lora_alpha, extras)
+    source = Source(locate(model, weights=True, code=trusted), model, base, lora_alpha, extras, trusted)
     layout = next(layout for layout in LAYOUTS if layout.matches(source))
+    model_class = model_class or (own_class.remote_class(source) if trusted else None)
+    if model_class and not model_class.__module__.startswith("transformers."):
+        if kind != "plain" or adapter.matches(source):
+            found = "an adapter" if kind == "plain" else f"the layout {kind}"
+            raise InputError(
+                f"A model class cannot load {found}. Load {model} yourself, and give profile() the module."
+            )
+        return _completed(own_class.open_checkpoint(source, model_class), source)
     if layout.kind == kind:
+        if source.fields.get("model_type"):  # first, or tensors that only its own class knows would take the blame
+            own_class.stock_notes(source.config(), model, model_class, method_stands_in)
         checkpoint = layout.open(source)
-        return replace(checkpoint, extras=checkpoint.extras | source.own_tensors(), provenance=source.provenance)
+        source.provenance.notes.extend(
+            own_class.stock_notes(checkpoint.network.config, model, model_class, method_stands_in)
+        )
+        return _completed(checkpoint, source)
     if layout.kind != "plain":
         raise InputError(f"{model} is laid out as a checkpoint of {layout.kind}. Use the method {layout.kind}.")
     likely = "icot-si, no-cot or explicit-cot"
     if kind in ("coconut", "codi") and not icot.matches(source):
         likely = f"{kind}-no-cot, if it is that method's baseline, or else {likely}"
     raise InputError(f"{model} is a plain language model, without the parts that {kind} adds. Use the method {likely}.")
+
+
+def _completed(checkpoint: Checkpoint, source: Source) -> Checkpoint:
+    return replace(checkpoint, extras=checkpoint.extras | source.own_tensors(), provenance=source.provenance)

@@ -11,8 +11,8 @@ from icot_perf.errors import InputError
 from icot_perf.models.hub import commit_of
 from icot_perf.models.locations import locate, locate_base, read_config, read_fields
 from icot_perf.models.provenance import Provenance
-from icot_perf.models.tensors import Tensors, hash_files, open_tensors, weight_files
-from icot_perf.models.tokenizer import Tokenizer
+from icot_perf.models.tensors import Tensors, hash_files, open_tensors, under, weight_files
+from icot_perf.models.tokenizer import Tokenizer, end_ids
 from icot_perf.models.tokenizer_files import has_tokenizer, read_tokenizer
 
 
@@ -23,6 +23,7 @@ class Source:
     base: str | None = None
     lora_alpha: float | None = None
     own_prefixes: tuple[str, ...] = ()  # of the tensors that belong to a user's method, and to no layout
+    trusted: bool = False  # the user lets the code that it comes with run
     provenance: Provenance = field(default_factory=Provenance)
 
     @property
@@ -43,11 +44,7 @@ class Source:
         return {name: stored for name, stored in self._all_tensors.items() if not name.startswith(self.own_prefixes)}
 
     def own_tensors(self) -> Tensors:
-        for prefix in self.own_prefixes:
-            if not any(name.startswith(prefix) for name in self._all_tensors):
-                raise InputError(f"{self.name} has no tensor under {prefix!r}, which the method needs. Check --model.")
-        names = [name for prefix in self.own_prefixes for name in self._all_tensors if name.startswith(prefix)]
-        return {name: self._all_tensors[name] for name in names}
+        return under(self._all_tensors, self.own_prefixes, self.name)
 
     @cached_property
     def fields(self) -> dict[str, Any]:
@@ -71,9 +68,9 @@ class Source:
         """With the ids at which the model's own generation stops."""
         folder = self.tokenizer_folder(named)
         files = [home / name for name in ("generation_config.json", "config.json") for home in (self.folder, folder)]
-        ends: Any = next((ids for file in files if (ids := read_fields(file).get("eos_token_id")) is not None), [])
-        tokenizer = read_tokenizer(folder)
-        tokenizer.end_ids = tuple(one for one in (ends if isinstance(ends, list) else [ends]) if type(one) is int)
+        ends = next((ids for file in files if (ids := read_fields(file).get("eos_token_id")) is not None), None)
+        tokenizer = read_tokenizer(folder, self.trusted)
+        tokenizer.end_ids = end_ids(ends)
         return tokenizer
 
     def base_folder(self, wanted: str, named: str | None, *, weights: bool = False) -> Path:

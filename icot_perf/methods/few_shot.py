@@ -1,0 +1,30 @@
+"""A base model that is shown solved examples, in the format that lm-evaluation-harness uses for GSM8K."""
+
+from icot_perf.methods.method import Method, solution_of
+from icot_perf.tasks.examples import Example
+
+
+class FewShot(Method):
+    baseline = "few-shot-no-cot"
+    takes = ("system", "shots", "shot_count")
+    prompt = "Question: {question}\nAnswer:"
+    eos_count = 1
+    max_new_tokens = 256
+    rule = "numeric"
+    stop_strings = ("Question:",)
+
+    def prompt_ids(self, example: Example) -> list[int]:
+        solved = [self.prompt_text(shot.question) + self._reply(shot) for shot in self.shots]
+        parts = [*filter(None, [self.row.system]), *solved, self.prompt_text(example.question)]
+        return self.tokenizer.encode("\n\n".join(parts))
+
+    def gold_output(self, example: Example) -> str:
+        return self._reply(example) + (f"\n\n{self.stop_strings[0]}" if self.stop_strings else self.tokenizer.eos)
+
+    def _reply(self, example: Example) -> str:
+        return f" {solution_of(example)}\n{self.final_answer(example).lstrip()}"
+
+
+class FewShotNoCot(FewShot):
+    def _reply(self, example: Example) -> str:
+        return self.final_answer(example)

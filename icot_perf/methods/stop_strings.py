@@ -1,0 +1,21 @@
+"""Ending an output at a piece of text."""
+
+from collections.abc import Callable, Sequence
+
+from icot_perf.models.tokenizer import Tokenizer
+
+
+def stop_check(tokenizer: Tokenizer, strings: Sequence[str]) -> Callable[[Sequence[int]], bool]:
+    """Whether the latest tokens spell one of the strings. It runs inside the clock, so it reads only those."""
+    # A token is at least a byte. One more keeps the space that some tokenizers drop at the start of a text.
+    window = 1 + max(len(string.encode()) for string in strings)
+
+    def stops(tokens: Sequence[int]) -> bool:
+        tail = tokenizer.spell(tokens[-window:])
+        return any(string in tail for string in strings)
+
+    return stops
+
+
+def before_stop(text: str, strings: Sequence[str]) -> str:
+    return text[: min((text.index(string) for string in strings if string in text), default=None)]

@@ -1,0 +1,110 @@
+"""A module that the user holds in memory, as a checkpoint. No weight is copied."""
+
+import hashlib
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.nn import Module
+from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+
+from icot_perf.errors import InputError
+from icot_perf.models.architectures import ARCHITECTURES
+from icot_perf.models.checkpoint import Checkpoint
+from icot_perf.models.locations import locate
+from icot_perf.models.network import Network, build_network, expected_shapes
+from icot_perf.models.own_parts import first_own_part
+from icot_perf.models.quiet import quietly
+from icot_perf.models.tensors import Stored, Tensors, under
+from icot_perf.models.tokenizer import Tokenizer, end_ids
+from icot_perf.models.tokenizer_files import has_tokenizer, read_tokenizer
+
+_WRAPPERS = (torch.nn.parallel.DistributedDataParallel, torch.nn.DataParallel)
+
+
+def unwrapped(module: Module) -> Module:
+    """Without what torch.compile and data parallelism put around it, neither of which changes what it computes."""
+    inner = module.module if isinstance(module, _WRAPPERS) else module._modules.get("_orig_mod")
+    return module if inner is None else unwrapped(inner)
+
+
+def transformer_in(module: Module) -> Any:
+    """The outermost transformers model that it is or holds, or else itself."""
+    return next((part for part in module.modules() if isinstance(part, PreTrainedModel)), module)
+
+
+@quietly()
+def open_module(module: Module, tokenizer: Any, name: str, base: str | None, extras: tuple[str, ...]) -> Checkpoint:
+    tensors, inner = _tensors(module, name), transformer_in(module)
+    if any(config.is_prompt_learning for config in getattr(module, "peft_config", {}).values()):
+        raise InputError(
+            f"{name} learns a prompt, which its forward would insert again at every token. "
+            "Give a module around it that is no PeftModel, and a method whose generate() calls its generate()."
+        )
+    words = _tokenizer(tokenizer, inner, name, base)
+    words.end_ids = end_ids(getattr(getattr(inner, "generation_config", None), "eos_token_id", None))
+    own_part = first_own_part(module)
+    if own_part is None and inner.config.model_type in ARCHITECTURES:
+        stock = {key: tensors[key] for key in expected_shapes(inner.config, name) if key in tensors}
+        network = build_network(inner.config, stock, name)
+    else:
+        network = Network(name, _config(inner, words), _distinct(module, tensors))
+    network = replace(network, module=module, own_code=own_part)
+    return Checkpoint((network,), words, _sha256(tensors), under(tensors, extras, name))
+
+
+def _tensors(module: Module, name: str) -> Tensors:
+    state = {key: value for key, value in module.state_dict().items() if isinstance(value, torch.Tensor)}
+    parameters = list(module.parameters())
+    if not parameters:
+        raise InputError(f"{name} has no parameters. Give a language model.")
+    places = {str(one.device) if type(one.data) is torch.Tensor else type(one.data).__name__ for one in parameters}
+    if len(places) > 1 or not next(iter(places)).startswith(("cpu", "cuda")):
+        raise InputError(
+            f"The weights of {name} are spread over or held as {', '.join(sorted(places))}. "
+            "Gather them on one CPU or CUDA device as plain tensors, or save the model and give its folder."
+        )
+    return {key: Stored(tuple(value.shape), value.dtype, value.detach) for key, value in state.items()}
+
+
+def _distinct(module: Module, tensors: Tensors) -> Tensors:
+    """The parameters, with tied ones once. A buffer may well hold an infinite value, as a mask does."""
+    return {key: tensors[key] for key, _ in module.named_parameters() if key in tensors} or tensors
+
+
+def _config(inner: Any, tokenizer: Tokenizer) -> PreTrainedConfig:
+    """Of a module that is no transformers model, only the size of its embeddings can be told."""
+    if isinstance(inner, PreTrainedModel):
+        return inner.config
+    tables = [part.weight.shape for part in inner.modules() if isinstance(part, torch.nn.Embedding)]
+    rows, width = max(tables, default=(tokenizer.size, 0))
+    config = PreTrainedConfig()
+    sizes = {"vocab_size": max(rows, tokenizer.size), "hidden_size": width, "num_hidden_layers": 0}
+    config.update(sizes | {"model_type": type(inner).__name__})
+    return config
+
+
+def _tokenizer(given: Any, inner: Any, name: str, base: str | None) -> Tokenizer:
+    """The given one, else that of `base`, else that of the place that the module was loaded from."""
+    if given is not None:
+        if not isinstance(given, PreTrainedTokenizerBase) or given.eos_token_id is None:
+            raise InputError(
+                f"The tokenizer is a {type(given).__name__}. Give one of transformers', with an eos_token."
+            )
+        return Tokenizer(given)
+    remedy = f"{name} has no tokenizer: give tokenizer= its own, or give base= a folder or a hub id with it."
+    if base is None and (home := getattr(inner, "name_or_path", None)):
+        commit = None if Path(home).exists() else getattr(inner.config, "_commit_hash", None)
+        base = "@".join(filter(None, (home, commit)))
+    if base is None or not has_tokenizer(folder := locate(base, weights=False, remedy=remedy)):
+        raise InputError(remedy)
+    return read_tokenizer(folder)
+
+
+def _sha256(tensors: Tensors) -> str:
+    digest = hashlib.sha256()
+    for key, stored in tensors.items():
+        digest.update(f"{key} {stored.dtype} {stored.shape}".encode())
+        digest.update(stored.read().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
+    return digest.hexdigest()

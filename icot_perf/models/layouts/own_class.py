@@ -1,0 +1,88 @@
+"""A transformers folder that a class of the user's, or the checkpoint's own code, loads."""
+
+import inspect
+from pathlib import Path
+from typing import Any
+
+import transformers
+from transformers import PreTrainedConfig
+from transformers.dynamic_module_utils import get_class_from_dynamic_module
+from transformers.initialization import no_init_weights
+
+from icot_perf.errors import InputError
+from icot_perf.models.architectures import ARCHITECTURES
+from icot_perf.models.checkpoint import Checkpoint
+from icot_perf.models.layouts.source import Source
+from icot_perf.models.locations import build_config, read_fields
+from icot_perf.models.network import Network, build_network, expected_shapes, stock_class
+from icot_perf.models.own_parts import first_own_part
+from icot_perf.models.tensors import hash_files, weight_files
+from icot_perf.text import describe_error
+
+_AUTO_CLASS = "AutoModelForCausalLM"
+
+
+def remote_class(source: Source) -> Any:
+    """The class that the checkpoint's own code has for it, if it has one. This runs that code."""
+    if not (names := source.fields.get("auto_map") or {}).get(_AUTO_CLASS):
+        return None
+    source.provenance.watch(_code_files(source))
+    try:
+        found: Any = get_class_from_dynamic_module(names[_AUTO_CLASS], source.folder)
+        if "AutoConfig" in names:
+            found.config_class = get_class_from_dynamic_module(names["AutoConfig"], source.folder)
+    except Exception as error:  # the checkpoint's code
+        raise InputError(f"The code of {source.name} cannot be imported: {describe_error(error)}") from error
+    return found
+
+
+def open_checkpoint(source: Source, model_class: Any) -> Checkpoint:
+    path = (source.folder if source.fields else source.base_folder("config", None)) / "config.json"
+    config = build_config(read_fields(path), path, model_class.config_class)
+    try:
+        with no_init_weights():  # its weights are never touched, so they take no memory
+            skeleton = model_class(config)
+        skeleton.tie_weights()
+    except Exception as error:  # the user's code
+        raise InputError(f"{model_class.__name__} cannot be built from {path}: {describe_error(error)}") from error
+    declared = skeleton.state_dict().keys()
+    tensors = source.tensors | {name: stored for name, stored in source.own_tensors().items() if name in declared}
+    if (own_part := first_own_part(skeleton)) is None and config.model_type in ARCHITECTURES:
+        added = declared - expected_shapes(config, source.name).keys()
+        network = build_network(config, {name: tensors[name] for name in tensors if name not in added}, source.name)
+    else:
+        network = Network(source.name, config, tensors, model_class=model_class, own_code=own_part)
+    code = [*_code_files(source), Path(inspect.getfile(model_class))] if source.trusted else []
+    return Checkpoint((network,), source.tokenizer(), hash_files([*weight_files(source.path), *code]))
+
+
+def _code_files(source: Source) -> list[Path]:
+    return sorted(source.folder.glob("*.py"))
+
+
+def stock_notes(config: PreTrainedConfig, name: str, named: Any, method_stands_in: bool) -> list[str]:
+    """For a checkpoint that transformers' own class is to run: say so if other code saved it.
+
+    `named` is the class that the user gave, if any. A method with hidden passes or tensors of its own may well do
+    what that code did, so it gets a note where a plain method is refused.
+    """
+    if (kind := stock_class(config)) is None:  # opening it says so
+        return []
+    stock = kind.__name__
+    if named is not None:
+        if named is not kind:
+            raise InputError(f"{name} is run by {stock}, and not by {named.__name__}. Correct the model class.")
+        return []
+    known = {one.lower() for one in dir(transformers)}
+    saved = [one for one in config.architectures or () if str(one).removeprefix("FSDP").lower() not in known]
+    remote = (getattr(config, "auto_map", None) or {}).get(_AUTO_CLASS)
+    if saved and not method_stands_in:
+        own = (
+            "--trust-remote-code to run the code that it comes with" if remote else f"--model-class FILE.py:{saved[0]}"
+        )
+        raise InputError(
+            f"{name} was saved by the class {saved[0]}, which transformers does not have. Give {own}, or, if that "
+            f"class computes just what {stock} does, --model-class transformers:{stock}."
+        )
+    own_classes = saved[:1] or filter(None, [remote])
+    return [f"It was run as transformers' {stock}, and not by its own class {own}." for own in own_classes]

@@ -1,0 +1,129 @@
+"""From the names in a study to the things that they name: tasks, methods and checkpoints, each opened once."""
+
+from collections.abc import Mapping
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import PreTrainedModel
+
+from icot_perf.errors import InputError
+from icot_perf.methods import find_method
+from icot_perf.methods.method import Method, accepted, has_own_loop
+from icot_perf.methods.own_code import OwnCode, hash_class, hash_own_code
+from icot_perf.models.architectures import unsupported
+from icot_perf.models.checkpoint import Checkpoint
+from icot_perf.models.imports import import_class
+from icot_perf.models.in_memory import open_module, unwrapped
+from icot_perf.models.layouts import open_checkpoint
+from icot_perf.records import HELD, Held
+from icot_perf.records.study import METHOD_SETTINGS, Group, Row
+from icot_perf.tasks.examples import Example, Task
+from icot_perf.tasks.sources import load_task
+
+MAX_SHOTS, MAX_DEPTH = 100, 4096
+
+
+class Opener:
+    def __init__(self, held: Held, seed: int, trusted: bool) -> None:
+        self._held, self._seed, self._trusted = held, seed, trusted
+        self._task, self._checkpoint, self._module = cache(self._load_task), cache(open_checkpoint), cache(self._lend)
+        self.method, self._model_class = cache(self._find_method), cache(self._find_model_class)
+
+    def task(self, group: Group, limit: int | None) -> Task:
+        return self._task(group.source, group.limit or limit, self._seed, group.question, group.answer)
+
+    def shots(self, row: Row, group: Group) -> tuple[Example, ...]:
+        """They are read with the task's templates. Generated ones are drawn with another seed than the task's."""
+        if row.shots is None:
+            if row.shot_count:
+                raise InputError("shot_count needs shots, the file to take them from. Add that.")
+            return ()
+        shots = self._task(row.shots, row.shot_count, self._seed + 1, group.question, group.answer).examples
+        if len(shots) < (row.shot_count or 0) or (len(shots) > MAX_SHOTS and not row.shot_count):
+            raise InputError(f"{row.shots} has {len(shots)} examples. Set shot_count to how many of them to show.")
+        return shots
+
+    def checkpoint(self, row: Row, kind: type[Method]) -> Checkpoint:
+        for setting in METHOD_SETTINGS:
+            if getattr(row, setting) is not None and setting not in accepted(kind):
+                raise InputError(
+                    f"The method {row.method} has no use for {setting}. Remove it, or choose another method."
+                )
+        if row.model in self._held:
+            if row.model_class or kind.layout not in ("plain", "coconut"):  # Coconut's needs no tensors of its own
+                needs = "A model class" if row.model_class else f"The method {row.method}"
+                raise InputError(f"{needs} loads a checkpoint from disk, and this model is in memory. Give its path.")
+            return self._module(row.model, row.base, tuple(kind.extras))
+        return self._checkpoint(
+            row.model,
+            kind=kind.layout,
+            base=row.base,
+            lora_alpha=row.lora_alpha,
+            extras=tuple(kind.extras),
+            model_class=self._model_class(row.model_class or kind.model_class),
+            trusted=self._trusted,
+            method_stands_in=bool(kind.extras) or _overrides_a_pass(kind),
+        )
+
+    def code(self, row: Row) -> OwnCode:
+        """The user's rule and model class count as modules of the method's. Call it once they have been imported."""
+        kind = self.method(row.method)
+        code = OwnCode(hash_class(kind)) if row.method in self._held else hash_own_code(row.method)
+        for name in (row.rule, row.model_class or kind.model_class):
+            if isinstance(name, str) and not name.startswith("transformers:"):
+                own = OwnCode(hash_class(self._held[name])) if name in self._held else hash_own_code(name)
+                file = {Path(name).name: own.file_sha256} if own.file_sha256 else {}
+                code = code._replace(module_sha256s=code.module_sha256s | own.module_sha256s | file)
+        return code
+
+    def _load_task(self, source: str, limit: int | None, seed: int, question: str | None, answer: str | None) -> Task:
+        return load_task(self._held.get(source, source), limit=limit, seed=seed, question=question, answer=answer)
+
+    def _find_method(self, name: str) -> type[Method]:
+        return find_method(self._held.get(name, name))
+
+    def _find_model_class(self, name: Any) -> Any:
+        found = self._held.get(name, name)
+        if isinstance(found, str):
+            if ":" not in found:
+                raise InputError(f"The model class {found!r} does not say where it is. Write FILE.py:{found}.")
+            return import_class(found, PreTrainedModel, "transformers.PreTrainedModel", "model class")
+        if found is not None and not (isinstance(found, type) and issubclass(found, PreTrainedModel)):
+            raise InputError(f"{found!r:.60} is no subclass of PreTrainedModel. Load it yourself, and give the module.")
+        return found
+
+    def _lend(self, name: str, base: str | None, extras: tuple[str, ...]) -> Checkpoint:
+        module, subject = self._held[name], f"The {name.removeprefix(HELD)}"
+        if not isinstance(module, torch.nn.Module):
+            raise InputError(f"{subject} is a {type(module).__name__}. Give a path, a hub id or a torch module.")
+        return open_module(unwrapped(module), self._held.get(f"{HELD}tokenizer"), subject, base, extras)
+
+
+def modules_in(held: Mapping[str, object]) -> list[torch.nn.Module]:
+    return [value for value in held.values() if isinstance(value, torch.nn.Module)]
+
+
+def _overrides_a_pass(kind: type[Method]) -> bool:
+    return kind.think is not Method.think or kind.block_order is not Method.block_order
+
+
+def as_the_method_runs_it(checkpoint: Checkpoint, method: Method) -> Checkpoint:
+    """With the method's order of blocks, and held to the engine that runs modules if the method has its own loop."""
+    network, name = checkpoint.network, method.row.method
+    order = tuple(method.block_order(network.depth))
+    if order != tuple(range(network.depth)):
+        if reason := network.own_code or unsupported(network.config):
+            raise InputError(
+                f"Its blocks cannot be reordered, because {reason}. Loop them in a model class of your own."
+            )
+        if not 0 < len(order) <= MAX_DEPTH or not all(type(one) is int and 0 <= one < network.depth for one in order):
+            raise InputError(
+                f"block_order() of the method {name} gives {list(order)!r:.60}. "
+                f"It must give 1 to {MAX_DEPTH:,} numbers, each from 0 to {network.depth - 1}."
+            )
+        checkpoint = checkpoint.with_network(block_order=order)
+    if has_own_loop(type(method)):
+        checkpoint = checkpoint.with_network(own_code=network.own_code or "the method has a loop of its own")
+    return checkpoint
