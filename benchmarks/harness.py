@@ -2,7 +2,8 @@
 
     python benchmarks/harness.py overhead    time inside the clock that is not the model's
     python benchmarks/harness.py scale       time and memory of whole runs from 1,000 to 100,000 examples
-    python benchmarks/harness.py intervals   how often a checkpoint's interval against itself holds 1
+    python benchmarks/harness.py intervals   how wide Speed's intervals are, and how often a copy's holds 1
+    python benchmarks/harness.py turns       whether taking turns by example moves the Speed of an unequal pair
 
 Each exits 1 if it misses its bound.
 """
@@ -14,22 +15,29 @@ if __name__ == "__main__":  # or this folder's kernels.py would shadow a package
     sys.path[0] = str(Path(__file__).parents[1])
 
 import argparse
+import json
+import math
 import multiprocessing
+import shutil
 import tempfile
 import time
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from statistics import median, quantiles
+from statistics import fmean, median, quantiles, stdev
 from typing import Any
 
 import torch
+from scipy import stats
 from torch import Tensor
 
+from icot_perf.analysis.results import Result
+from icot_perf.analysis.schedule import round_order
 from icot_perf.engines import ENGINES
 from icot_perf.engines.runner import Engine, Request, Runner, Workload
 from icot_perf.machine.memory import peak_resident_bytes
 from icot_perf.measuring.clock import time_calls
 from icot_perf.models.network import Network
+from icot_perf.models.shapes import SHAPES
 from icot_perf.profile import profile
 from icot_perf.studies.options import DEMO
 
@@ -84,26 +92,55 @@ def scale(options: argparse.Namespace) -> bool:
     return more_seconds <= 12 * seconds and more_megabytes <= 12 * (megabytes + 5)
 
 
-def _self_interval(engine: str) -> tuple[float, float] | None:
-    checkpoint, task = DEMO.parent / "icot-si", DEMO.parent / "mult_3x3_test.txt"
+def _speeds(**options: Any) -> dict[str, Result]:
     with tempfile.TemporaryDirectory() as folder:
-        report = profile(model=checkpoint, baseline=checkpoint, task=task, limit=100, engines=engine, out=folder)
-    return report.rows[1].speed_interval
+        return {row.label: row for row in profile(out=folder, **options).rows}
 
 
 def intervals(options: argparse.Namespace) -> bool:
-    found = [_self_interval(options.engine) for _ in range(20)]
-    print(*(f"{interval[0]:.3f} to {interval[1]:.3f}" if interval else "none" for interval in found), sep="\n")
-    holding = sum(interval is not None and interval[0] <= 1 <= interval[1] for interval in found)
-    print(f"{holding} of 20 intervals hold 1")
-    return holding >= 17
+    """The demo as it ships, and its ICoT-SI model against a copy of itself that has its own memory."""
+    demo = [_speeds(engines=options.engine)["ICoT-SI"].speed_interval for _ in range(20)]
+    with tempfile.TemporaryDirectory() as folder:
+        copy = Path(shutil.copytree(DEMO.parent / "icot-si", Path(folder, "copy")))
+        # Rows whose checkpoints have one hash would share their weights.
+        (copy / "config.json").write_text(json.dumps(json.loads((copy / "config.json").read_text()) | {"copy": True}))
+        pair = {"model": DEMO.parent / "icot-si", "baseline": copy, "task": DEMO.parent / "mult_3x3_test.txt"}
+        copies = [_speeds(engines=options.engine, **pair)["model"].speed_interval for _ in range(20)]
+    for name, found in (("The demo's ICoT-SI", demo), ("Against a copy", copies)):
+        print(name, *(f"{one[0]:.3f}-{one[1]:.3f}" if one else "none" for one in found))
+    half_width = median((one[1] - one[0]) / 2 if one else 1 for one in demo)
+    holding = sum(one is not None and one[0] <= 1 <= one[1] for one in copies)
+    print(f"The demo's median half-width is {half_width:.4f}. Against a copy, {holding} of 20 intervals hold 1.")
+    return half_width <= 0.02 and holding >= 17
+
+
+def turns(options: argparse.Namespace) -> bool:
+    """Explicit CoT against No-CoT, measured both ways in turn. It fails if they are shown to differ by over 2%."""
+    demo = {"model": DEMO.parent / "explicit-cot", "baseline": DEMO.parent / "no-cot", "limit": 200}
+    # Two names for weights of one shape, so that the rows do not share them.
+    SHAPES["gpt2-copy"] = SHAPES["gpt2"] | {"copy": True}
+    gpt2 = {"model": "random:gpt2", "baseline": "random:gpt2-copy", "task": "mult:2", "limit": 12, "rounds": 3}
+    is_unbiased = True
+    for name, pair, repeats in (
+        ("The demo", demo | {"task": DEMO.parent / "mult_3x3_test.txt"}, 12),
+        ("GPT-2", gpt2, 4),
+    ):
+        logs: dict[str, list[float]] = {"example": [], "round": []}
+        for way in ([*logs][place] for number in range(repeats) for place in round_order(2, number)):
+            row = _speeds(method="explicit-cot", interleave=way, engines=options.engine, **pair)["model"]
+            logs[way].append(math.log(row.speed_normalized or math.nan))
+        low, high = map(math.expm1, stats.ttest_ind(*logs.values(), equal_var=False).confidence_interval())
+        speeds = ", ".join(f"{math.exp(fmean(one)):.4f} by {way} (sd {stdev(one):.1%})" for way, one in logs.items())
+        print(f"{name}: Speed is {speeds}. By example it differs by {low:+.1%} to {high:+.1%}.", flush=True)
+        is_unbiased &= low < 0.02 and high > -0.02
+    return is_unbiased
 
 
 def main() -> int:
-    checks = {"overhead": overhead, "scale": scale, "intervals": intervals}
+    checks = {"overhead": overhead, "scale": scale, "intervals": intervals, "turns": turns}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("check", choices=checks)
-    parser.add_argument("--engine", default="auto", help="for intervals")
+    parser.add_argument("--engine", default="auto", help="for intervals and turns")
     options = parser.parse_args()
     return int(not checks[options.check](options))
 

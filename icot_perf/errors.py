@@ -5,6 +5,14 @@ class InputError(ValueError):
     """Something the user gave cannot be used. The message says what was found, where, and what to do. Exit 2."""
 
 
+class SideError(InputError):
+    """The fault lies in one side of a comparison."""
+
+    def __init__(self, age: str, message: str) -> None:
+        super().__init__(message)
+        self.age = age  # "old" or "new"
+
+
 class RunError(RuntimeError):
     """The input was good, but the measurement could not be completed or trusted. Exit 1."""
 

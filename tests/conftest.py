@@ -31,3 +31,11 @@ def reference():
     if not os.environ.get("ICOT_PERF_REFERENCE"):
         pytest.skip("ICOT_PERF_REFERENCE is unset")
     return Path(os.environ["ICOT_PERF_REFERENCE"]).resolve()
+
+
+@pytest.fixture(autouse=True)
+def idle_host(request, monkeypatch):
+    """Tests run side by side, which a run would note as other work."""
+    if request.path.name != "test_crowding.py":
+        monkeypatch.setattr("icot_perf.analysis.crowding.SHORTEST_S", 0)
+        monkeypatch.setattr("icot_perf.machine.host._other_work", lambda with_siblings: (None, None))

@@ -1,7 +1,7 @@
 """The rules that say whether a round's timings count. They read telemetry alone, never a latency."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from icot_perf.records import Record
 from icot_perf.records.conditions import CardState
@@ -10,9 +10,9 @@ from icot_perf.records.runs import Reading, Run
 __all__ = ["Attempt", "attempts", "clocks_apart", "power_capped", "round_faults", "shared", "sync_boosted"]
 
 # Bits of NVML's clock-event reasons. The others (idle, application clocks, display) are only recorded.
-_POWER_CAP, _SYNC_BOOST = 0x4, 0x10
-_THERMAL_SLOWDOWN = "thermal slowdown"
-_SLOWDOWNS = {"hardware slowdown": 0x8, _THERMAL_SLOWDOWN: 0x20 | 0x40, "power brake": 0x80}
+_POWER_CAP, _HARDWARE, _SYNC_BOOST, _THERMAL, _POWER_BRAKE = 0x4, 0x8, 0x10, 0x20 | 0x40, 0x80
+# The counters of throttled time rise by microseconds on any loaded card. These are shares of the time between readings.
+_FELT_SHARE, _EXPLAINING_SHARE = 0.01, 0.5
 
 
 class Attempt(Record):
@@ -30,13 +30,15 @@ class Attempt(Record):
 
 def round_faults(readings: Sequence[Reading], clock_tolerance: float) -> list[str]:
     """Why one attempt at a round is invalid, given every row's reading of it. Empty if it is valid."""
-    states = _states(readings)
-    # A slowdown that came and went between two snapshots shows only in the cumulative counter.
-    heated = _moved(state.thermal_throttled_ns for state in states)
-    faults = [
-        name for name, bits in _SLOWDOWNS.items() if _shows(states, bits) or (heated and name == _THERMAL_SLOWDOWN)
-    ]
-    if not all(power_capped([reading]) for reading in _slow_readings(readings, clock_tolerance)):
+    states, ends = _states(readings), [reading.after.card for reading in readings if reading.after.card]
+    found = {
+        "hardware slowdown": _shows(ends, _HARDWARE),  # before the work, it also shows as the card wakes up
+        # One that came and went between two snapshots shows only in the cumulative counter.
+        "thermal slowdown": _shows(states, _THERMAL) or _held_for(readings, "thermal_throttled_ns", _FELT_SHARE),
+        "power brake": _shows(states, _POWER_BRAKE),
+    }
+    faults = [name for name, shown in found.items() if shown]
+    if not all(map(_is_held_by_the_cap, _slow_readings(readings, clock_tolerance))):
         faults.append(f"SM clocks more than {clock_tolerance * 100:g}% apart")
     return faults
 
@@ -68,8 +70,13 @@ def clocks_apart(readings: Sequence[Reading], clock_tolerance: float) -> bool:
 
 
 def power_capped(readings: Sequence[Reading]) -> bool:
-    states = _states(readings)
-    return _shows(states, _POWER_CAP) or _moved(state.power_capped_ns for state in states)
+    return _shows(_states(readings), _POWER_CAP) or _held_for(readings, "power_capped_ns", _FELT_SHARE)
+
+
+def _is_held_by_the_cap(reading: Reading) -> bool:
+    """At the instant of its slow clock, or for much of its time."""
+    at_the_end = reading.after.card is not None and _shows([reading.after.card], _POWER_CAP)
+    return at_the_end or _held_for([reading], "power_capped_ns", _EXPLAINING_SHARE)
 
 
 def sync_boosted(readings: Sequence[Reading]) -> bool:
@@ -99,5 +106,11 @@ def _shows(states: Sequence[CardState], bits: int) -> bool:
     return any((state.clock_event_reasons or 0) & bits for state in states)
 
 
-def _moved(counter: Iterable[int | None]) -> bool:
-    return len(set(counter) - {None}) > 1
+def _held_for(readings: Sequence[Reading], counter: str, share: float) -> bool:
+    """Whether, in any reading, the counter rose by more than this share of the time that it covers."""
+    for reading in readings:
+        before_ns, after_ns = (getattr(snapshot.card, counter, None) for snapshot in (reading.before, reading.after))
+        covered_ns = 1e9 * max(0.0, reading.after.unix_time_s - reading.before.unix_time_s)
+        if before_ns is not None and after_ns is not None and after_ns - before_ns > share * covered_ns:
+            return True
+    return False

@@ -9,8 +9,8 @@ from typer import Argument, Option
 from icot_perf.analysis.diagnosis.results import Comparison
 from icot_perf.commands import emit, notify
 from icot_perf.compare import compare
-from icot_perf.compare.inputs import DEFAULT_MARGIN, check_margin, read_side
-from icot_perf.errors import InputError
+from icot_perf.compare.inputs import DEFAULT_MARGIN
+from icot_perf.errors import InputError, RunError, SideError
 from icot_perf.text import suggestion
 
 _FORMATS = ("terminal", "markdown", "json")
@@ -19,8 +19,15 @@ _GOOD, _BAD, _SKIP, _ABORT = 0, 1, 125, 128  # as `git bisect run` reads them
 
 
 def command(
-    old: Annotated[Path, Argument(help="A run folder, or a folder of run folders.")],
-    new: Annotated[Path, Argument(help="The same, after the change.")],
+    old: Annotated[str, Argument(help="A run folder or a folder of them; with --measure, a project or a revision.")],
+    new: Annotated[str, Argument(help="The same, after the change.")],
+    measure: Annotated[Path | None, Option(metavar="STUDY", help="Measure this study of each side now.")] = None,
+    old_python: Annotated[str | None, Option(help="The interpreter of OLD. Default: this one.")] = None,
+    new_python: Annotated[str | None, Option(help="The same for NEW.")] = None,
+    budget: Annotated[float | None, Option(metavar="SECONDS", help="How long to measure. Default: 180.")] = None,
+    limit: Annotated[int | None, Option(help="Measure the first N examples.")] = None,
+    trace: Annotated[bool, Option("--trace", help="Trace both sides, so that a kernel can be named.")] = False,
+    out: Annotated[Path | None, Option(help="Where the runs go. Default: a temporary folder.")] = None,
     margin: Annotated[float, Option(help="The change in latency that does not matter: 0.05 is 5%.")] = DEFAULT_MARGIN,
     format_name: Annotated[
         str | None, Option("--format", metavar="|".join(_FORMATS), help="Default: terminal.")
@@ -32,25 +39,31 @@ def command(
 
     Exits 0 if no regression is shown, 1 for a regression, 2 for an error, and 3 if the runs are not comparable.
     """
-    on_bad_input = _ABORT
     try:
         chosen = _choose_format(format_name, as_json)
-        if bisect:  # only a fault in NEW belongs to the commit under test
-            check_margin(margin)
-            read_side(old)
-            on_bad_input = _SKIP
-        comparison = compare(old, new, margin=margin)
-        on_bad_input = _ABORT
+        comparison = compare(
+            old,
+            new,
+            margin=margin,
+            measure=measure,
+            old_python=old_python,
+            new_python=new_python,
+            budget=budget,
+            limit=limit,
+            trace=trace,
+            out=out,
+        )
 
         from icot_perf.rendering.comparison import to_json, to_markdown, to_terminal
 
         text = {"terminal": to_terminal, "markdown": to_markdown, "json": to_json}[chosen](comparison)
         emit(text.encode())
-    except InputError as error:
+    except (InputError, RunError) as error:
         if not bisect:
-            raise
+            raise InputError(str(error)) from error  # the status 1 would mean a regression
         notify(f"error: {error}")
-        raise typer.Exit(on_bad_input) from error
+        # Only a fault in NEW belongs to the commit under test.
+        raise typer.Exit(_SKIP if isinstance(error, SideError) and error.age == "new" else _ABORT) from error
     raise typer.Exit(_bisect_code(comparison) if bisect else _EXIT.get(comparison.verdict, 0))
 
 
@@ -64,8 +77,8 @@ def _choose_format(name: str | None, as_json: bool) -> str:
 
 
 def _bisect_code(comparison: Comparison) -> int:
-    """A wrong "good" sends the search astray for good, so one row in doubt skips the commit."""
-    verdicts = {row.verdict for row in comparison.rows}
-    if "regressed" in verdicts:
-        return _BAD
-    return _SKIP if "inconclusive" in verdicts or comparison.verdict == "not comparable" else _GOOD
+    """A wrong "good" sends the search astray for good, so one row that may have slowed skips the commit."""
+    if comparison.verdict in ("regressed", "not comparable"):
+        return _BAD if comparison.verdict == "regressed" else _SKIP
+    doubtful = (row.latency and row.latency.interval for row in comparison.rows if row.verdict == "inconclusive")
+    return _GOOD if all(interval and interval[1] <= comparison.margin for interval in doubtful) else _SKIP

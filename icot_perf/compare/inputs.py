@@ -2,11 +2,39 @@
 
 from pathlib import Path
 
+import msgspec
+from msgspec.structs import replace
+
 from icot_perf.errors import InputError
+from icot_perf.records import Record
 from icot_perf.records.runs import Run
 from icot_perf.store import find_runs, read_run
 
 DEFAULT_MARGIN = 0.05
+PAIR = "pair.json"
+
+
+class Pair(Record):
+    """What a live comparison adds to each run folder, whichever release wrote that."""
+
+    name: str  # which the other side's run has too
+    took_turns: bool  # example by example; otherwise one ran after the other
+    commit: str | None  # of a side that was a git revision
+
+
+def write_pair(folder: Path, pair: Pair) -> None:
+    (folder / PAIR).write_bytes(msgspec.json.encode(pair) + b"\n")
+
+
+def _with_pair(run: Run) -> Run:
+    if not (path := Path(run.folder, PAIR)).is_file():
+        return run
+    try:
+        pair = msgspec.json.decode(path.read_bytes(), type=Pair)
+    except (OSError, UnicodeDecodeError, msgspec.DecodeError) as error:
+        raise InputError(f"{path} cannot be read: {error}. Restore it, or measure again.") from error
+    environment = replace(run.manifest.environment, commit=pair.commit or run.manifest.environment.commit)
+    return run._replace(manifest=replace(run.manifest, environment=environment), pair=pair.name)
 
 
 def check_margin(margin: float) -> None:
@@ -22,7 +50,7 @@ def read_side(path: Path) -> list[Run]:
         folders = {folder.resolve(): folder for folder in find_runs(path)}
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}. Give a run folder.") from error
-    runs = [read_run(folder) for folder in folders.values()]
+    runs = [_with_pair(read_run(folder)) for folder in folders.values()]
     for run in runs:
         if any(sample.latency_ns <= 0 or not (sample.prompt_ids and sample.token_ids) for sample in run.samples):
             raise InputError(f"{run.folder} has a sample with no latency or no tokens. Restore it, or measure again.")

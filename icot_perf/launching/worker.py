@@ -48,7 +48,7 @@ class Worker:
     def close(self) -> None:
         """Once this returns the process is gone, and with it its hold on a card."""
         if self._process.poll() is None:
-            _kill(psutil.Process(self._process.pid))
+            kill_tree(self._process.pid)
         self._conversation.shutdown(cancel_futures=True)
         with suppress(OSError):
             self._process.__exit__(None, None, None)
@@ -79,9 +79,10 @@ def _send(message: bytes, pipe: IO[bytes]) -> None:
     pipe.flush()
 
 
-def _kill(process: psutil.Process) -> None:
-    """With the compilers that it has started."""
+def kill_tree(pid: int) -> None:
+    """A process, with the compilers that it has started."""
     with suppress(psutil.NoSuchProcess):
+        process = psutil.Process(pid)
         for member in [*process.children(recursive=True), process]:
             with suppress(psutil.NoSuchProcess):
                 member.kill()
@@ -99,7 +100,7 @@ def _serve() -> None:
         with suppress(EOFError, pickle.UnpicklingError):
             while True:
                 requests.put(pickle.load(incoming))
-        _kill(psutil.Process())
+        kill_tree(os.getpid())
 
     threading.Thread(target=listen, daemon=True).start()
     while True:

@@ -20,9 +20,11 @@ class Device(NamedTuple):
 
     torch: torch.device
     card: CardReader | None
+    is_shared: bool = False  # with the other side of a live comparison, which works only while this one waits
 
     def snapshot(self) -> Snapshot:
-        return Snapshot(time.time(), host_state(torch.get_num_threads()), self.card.state() if self.card else None)
+        host = host_state(torch.get_num_threads(), self.is_shared)
+        return Snapshot(time.time(), host, self.card.state() if self.card else None)
 
     def environment(self) -> Environment:
         return describe_environment(self.torch, self.card.identity() if self.card else None)

@@ -1,6 +1,6 @@
 """The clock. It covers prompt ids on the host to generated ids on the host, with the device idle at its start."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from time import perf_counter_ns
 from typing import NamedTuple
 
@@ -16,9 +16,7 @@ class Call(NamedTuple):
     cap: int | None = None
 
 
-def time_calls(
-    runner: Runner, requests: Iterable[Request], after_each: Callable[[], None] = lambda: None
-) -> list[Call]:
+def time_calls(runner: Runner, requests: Iterable[Request]) -> list[Call]:
     """A compile inside the clock is an error, and the garbage collector waits until the last call is over."""
     calls = []
     with collector_paused(), torch.compiler.set_stance("fail_on_recompile"):
@@ -26,7 +24,6 @@ def time_calls(
         for request in requests:
             call = _time_call(runner, request)
             calls.append(_time_call(runner, request) if runner.compiled_in_call else call)
-            after_each()
     return calls
 
 

@@ -1,7 +1,7 @@
 """One row loaded on one engine, and all that is done to it outside the rounds."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -19,6 +19,7 @@ from icot_perf.planning.turns import PlannedRow
 from icot_perf.records.runs import Parity, Phases
 
 WARM_UP_TOKENS, WARM_UP_SECONDS = 16, 0.25
+PRIMED_BYTES, PRIMING_TOKENS = 2**28, 2
 GATE_EXAMPLES, GATE_TOKENS = 3, 24
 CLOSING_EXAMPLES = 8
 _STEPPING_SHARE = {4: 0.003, 2: 0.08}  # of the largest logit, by the dtype's bytes: well above what rounding gives
@@ -53,6 +54,17 @@ class LoadedRow:
         deadline = time.monotonic() + WARM_UP_SECONDS
         while time.monotonic() < deadline:
             time_calls(self.runner, [short])
+
+    def prime(self, example: int) -> None:
+        """An uncounted pass or two, after other work has had the device's caches. Its prompt is the one before.
+
+        Weights too large for any cache have nothing to win back, and the user's own loop cannot be cut short.
+        """
+        prepared = self.prepared
+        fits = prepared.checkpoint.parameters * self._dtype.itemsize <= PRIMED_BYTES
+        if fits and not (prepared.own_loop or self.engine.interpreted):
+            request = prepared.requests[example - 1]
+            time_calls(self.runner, [request._replace(max_new_tokens=min(request.max_new_tokens, PRIMING_TOKENS))])
 
     def gate_outputs(self) -> list[Output]:
         """Those of the shortest, a middling and the longest prompt, with their logits if the engine shows them."""
@@ -108,13 +120,13 @@ class LoadedRow:
         plain = {"prompt_lengths": lengths, "extra_positions": 0, "stepwise": False}
         return self._runner(self.prepared.workload()._replace(think=_prefill, **plain))  # type: ignore[arg-type]
 
-    def phases(self) -> Phases | None:
+    def phases(self, before_each: Callable[[int], None] = lambda index: None) -> Phases | None:
         if self.engine.interpreted or not self.shows_phases:
             return None
         requests = probes.probe_order(self.prepared.requests)[: probes.PHASE_CALLS]
         prefill_only = self.prefill_only(requests) if self.prepared.has_hidden_passes else None
         self.warm_up(every_length=False)
-        return probes.probe_phases(self.runner, prefill_only, requests, self._device)
+        return probes.probe_phases(self.runner, prefill_only, requests, self._device, before_each)
 
     def peak_memory(self, timed: Sequence[Output]) -> int | None:
         """The weights, the caches that the runner keeps, and what the call with the most positions takes besides."""

@@ -3,7 +3,7 @@
 import itertools
 import random
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from statistics import fmean
 from typing import Any
@@ -27,19 +27,24 @@ def probe_order(requests: Sequence[Request]) -> list[Request]:
 
 
 def probe_phases(
-    runner: Runner, prefill_only: Runner | None, requests: Sequence[Request], device: torch.device
+    runner: Runner,
+    prefill_only: Runner | None,
+    requests: Sequence[Request],
+    device: torch.device,
+    before_each: Callable[[int], None] = lambda index: None,
 ) -> Phases:
     """Hidden passes share the opening's graph, so they are the difference to `prefill_only`, a runner without them."""
     openings, prefills, steps, hosts = [], [], [], []
-    deadline = time.monotonic() + PHASE_SECONDS
-    for request in requests[:PHASE_CALLS]:
+    left_ns = 1e9 * PHASE_SECONDS
+    for index, request in enumerate(requests[:PHASE_CALLS]):
+        before_each(index)
         latency_ns, (opening, *later) = _timed_phases(runner, request, device)
         openings.append(opening)
         steps += later
         hosts.append(latency_ns - opening - sum(later))
         first_token = request._replace(max_new_tokens=1)
         prefills.append(_timed_phases(prefill_only, first_token, device)[1][0] if prefill_only else opening)
-        if time.monotonic() > deadline:
+        if (left_ns := left_ns - latency_ns) < 0:
             break
     prefill = min(fmean(prefills), fmean(openings))
     step = round(fmean(steps)) if steps else None

@@ -1,5 +1,6 @@
 """Progress on standard error. It draws only between calls, so never inside the clock."""
 
+import math
 import threading
 import time
 from collections.abc import Iterator
@@ -20,13 +21,15 @@ class Progress:
         self._bar = bar
         self._task = bar.add_task("", total=total_calls)
         self._drawn = 0.0
+        self._total_calls, self._calls, self._calls_s = total_calls, 0, 0.0  # the last two are of this process
         self._stage, self._row, self._moved = "", "", time.monotonic()
 
     def stage(self, text: str, calls_done: int) -> None:
         self._stage, self._row, self._moved = text, "", time.monotonic()
         self._bar.update(self._task, description=printable(text), completed=calls_done, refresh=True)
         if self._bar.disable:  # a log file
-            notify(text)
+            left_s = (self._total_calls - calls_done) * self._calls_s / max(1, self._calls)
+            notify(text + f", about {_duration(left_s)} of calls left" * (left_s > 0))
 
     def working_on(self, row: str) -> None:
         self._row, self._moved = f" for {row}", time.monotonic()
@@ -43,11 +46,18 @@ class Progress:
                 )
 
     def count_call(self) -> None:
+        self._calls, self._calls_s = self._calls + 1, self._calls_s + time.monotonic() - self._moved
         self._moved = time.monotonic()
         self._bar.advance(self._task)
         if time.monotonic() > self._drawn + _REDRAW_SECONDS:
             self._bar.refresh()
             self._drawn = time.monotonic()
+
+
+def _duration(seconds: float) -> str:
+    if seconds < 120:
+        return f"{math.ceil(seconds)} s"
+    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
 
 
 @contextmanager

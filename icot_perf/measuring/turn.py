@@ -1,32 +1,51 @@
 """The stages of measuring one turn, each of which keeps the run folder up to date."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 
 from msgspec.structs import replace
 
 from icot_perf import store
-from icot_perf.analysis.schedule import round_examples, round_order
+from icot_perf.analysis.schedule import round_examples
 from icot_perf.analysis.validity import round_faults
 from icot_perf.commands import notify
+from icot_perf.engines.runner import collector_paused
 from icot_perf.errors import ChangedError, ParityError, RunError
 from icot_perf.machine.device import Device, is_lost
-from icot_perf.measuring.clock import time_calls
+from icot_perf.measuring.clock import Call, time_calls
 from icot_perf.measuring.failures import EngineFailure, explain, is_disk_full, is_engines_fault
 from icot_perf.measuring.loaded_row import LoadedRow, SharedWeights
 from icot_perf.measuring.parity import Output
+from icot_perf.measuring.probes import PHASE_CALLS
 from icot_perf.measuring.progress import Progress
+from icot_perf.measuring.rounds import Block, blocks
 from icot_perf.measuring.samples import Place, make_sample
 from icot_perf.planning.engines import advice
 from icot_perf.planning.turns import TurnPlan
 from icot_perf.records.runs import Reading, RowRecord, Sample
 
+# In a live comparison, a run waits for the device before each piece of work, which it names by its turn, one of these
+# stages, and more numbers. The other side may be of another release, so their order must stay.
+LOAD, GATE, ROUNDS, PHASES = range(4)
+Wait = Callable[..., None]  # (place, alone=True)
+
 
 class LoadedTurn:
     """Rows are known by their index in the turn. One that fails is given up, and the others go on."""
 
-    def __init__(self, index: int, plan: TurnPlan, writer: store.RunWriter, device: Device, progress: Progress) -> None:
+    def __init__(
+        self,
+        index: int,
+        plan: TurnPlan,
+        writer: store.RunWriter,
+        device: Device,
+        progress: Progress,
+        wait: Wait | None = None,
+    ) -> None:
         self._index, self._plan, self._writer, self._device, self._progress = index, plan, writer, device, progress
+        self._waiter = wait
+        self._latest: int | None = None  # the row that has just had the device
         self._settings = writer.manifest.study.settings
         self._turn = writer.manifest.turns[index]
         self._live: dict[int, LoadedRow] = {}
@@ -35,6 +54,7 @@ class LoadedTurn:
             self._remember([sample for sample in store.read_run(writer.folder).samples if sample.turn == index])
 
     def load(self) -> None:
+        self._wait(LOAD, alone=self._device.torch.type != "cpu")  # on a card, compiling also times kernels
         shared: SharedWeights = {}
         for position, (planned, record) in enumerate(zip(self._plan.rows, self._turn.rows, strict=True)):
             if record.failure is None:
@@ -44,6 +64,7 @@ class LoadedTurn:
                     self._update(position, replace(record, setup_s=row.setup_s))
 
     def gate(self) -> None:
+        self._wait(GATE)
         self._stage("checking against transformers")
         for position, row in self._each_live():
             with self._setting_up(position):
@@ -68,7 +89,9 @@ class LoadedTurn:
             record = self._turn.rows[position]
             with self._giving_up(position):
                 timed = self._outputs[record.label, record.engine]
-                record = replace(record, phases=row.phases())
+                self._wait(PHASES, position)
+                record = replace(record, phases=row.phases(partial(self._before_probe, position)))
+                self._wait(PHASES, position, PHASE_CALLS)
                 if not row.engine.interpreted:
                     joules, why_not = row.energy(timed, self._device.card)
                     record = replace(record, joules_per_example=joules, joules_unavailable=why_not)
@@ -79,11 +102,24 @@ class LoadedTurn:
         self._turn = replace(self._turn, finished=True)
         self._commit()
 
-    def _each_live(self, positions: Iterable[int] | None = None) -> Iterator[tuple[int, LoadedRow]]:
-        for position in list(self._live if positions is None else positions):
-            record = self._turn.rows[position]
-            self._progress.working_on(f"{record.label!r} on {record.engine}")
-            yield position, self._live[position]
+    def _each_live(self) -> Iterator[tuple[int, LoadedRow]]:
+        for position, row in list(self._live.items()):
+            self._working_on(position)
+            yield position, row
+
+    def _working_on(self, position: int) -> None:
+        record = self._turn.rows[position]
+        self._progress.working_on(f"{record.label!r} on {record.engine}")
+
+    def _wait(self, *place: int, alone: bool = True) -> None:
+        if self._waiter is not None:
+            self._waiter((self._index, *place), alone)
+            self._latest = None
+
+    def _before_probe(self, position: int, index: int) -> None:
+        if self._waiter is not None:
+            self._wait(PHASES, position, index)
+            self._live[position].prime(0)
 
     def _round(self, number: int, examples: range) -> None:
         readings: list[Reading] = []
@@ -100,20 +136,40 @@ class LoadedTurn:
         self._remember(samples)
 
     def _attempt(self, number: int, attempt: int, examples: range) -> tuple[list[Sample], list[Reading]]:
-        turn, positions = self._turn, list(self._live)
+        turn = self._turn
         samples: list[Sample] = []
         readings = []
-        for position, row in self._each_live(positions[place] for place in round_order(len(positions), number)):
-            record = turn.rows[position]
-            place = Place(turn.group, turn.task, record.label, record.engine, self._index, number)
-            before = self._device.snapshot()
-            with self._giving_up(position):
-                requests = row.prepared.requests[examples.start : examples.stop]
-                calls = time_calls(row.runner, requests, self._progress.count_call)
-                after = self._device.snapshot()
-                samples += [make_sample(row.prepared, place, *pair) for pair in zip(examples, calls, strict=True)]
-                readings.append(Reading(*place, attempt, before, after))
+        for count, block in enumerate(blocks(list(self._live), examples, number, turn.interleave)):
+            self._wait(ROUNDS, number, attempt, count)
+            before, self._latest = self._device.snapshot(), None
+            calls = self._time(block, (number, attempt, count))
+            after = self._device.snapshot()
+            for position in (position for position in calls if position in self._live):
+                record, prepared = turn.rows[position], self._live[position].prepared
+                place = Place(turn.group, turn.task, record.label, record.engine, self._index, number)
+                with self._giving_up(position):
+                    samples += [
+                        make_sample(prepared, place, *one) for one in zip(examples, calls[position], strict=True)
+                    ]
+                    readings.append(Reading(*place, attempt, before, after))
         return samples, readings
+
+    def _time(self, block: Block, place: tuple[int, ...]) -> dict[int, list[Call]]:
+        """By row. Each call follows one of its own row, so that it finds the caches as it would running alone."""
+        calls: dict[int, list[Call]] = {}
+        with collector_paused():
+            for count, (position, example) in enumerate(block):
+                if position in self._live:
+                    self._wait(ROUNDS, *place, count)
+                    self._working_on(position)
+                    with self._giving_up(position):
+                        row = self._live[position]
+                        if self._latest != position:
+                            row.prime(example)
+                        self._latest = position
+                        calls.setdefault(position, []).extend(time_calls(row.runner, [row.prepared.requests[example]]))
+                    self._progress.count_call()
+        return calls
 
     @contextmanager
     def _setting_up(self, position: int) -> Iterator[None]:

@@ -42,6 +42,12 @@ def hash_own_code(method: str) -> OwnCode:
     return OwnCode(_sha256(path), dict(sorted(hashes.items())))
 
 
+def own_modules() -> dict[str, str]:
+    """The file of each top-level module that this process has imported, and that is no installed library."""
+    names = [name for name in list(sys.modules) if "." not in name and not name.startswith("_")]
+    return {name: str(source) for name in names if (source := _own_source_of(name))}
+
+
 def hash_class(kind: type) -> str:
     """Of a class in memory, which may have no file: of its functions' code and its plain attributes."""
     digest = hashlib.sha256()

@@ -16,7 +16,7 @@ from icot_perf.models.own_parts import first_own_part
 from icot_perf.planning import resuming
 from icot_perf.planning.engines import Check, Subject, choose_engines, engine_for, moved_on
 from icot_perf.planning.rows import PreparedGroup
-from icot_perf.planning.turns import PlannedRow, TurnPlan, describe_turn, measure_room, plan_turns
+from icot_perf.planning.turns import PlannedRow, TurnPlan, bytes_needed, describe_turn, measure_room, plan_turns
 from icot_perf.records import FORMAT_VERSION
 from icot_perf.records.engines import EngineChoice
 from icot_perf.records.runs import Checksums, Manifest, Turn
@@ -84,6 +84,11 @@ class RunPlan:
         settings, device = self._study.settings, self._device.torch
         turns = tuple(resuming.resumed_turn(folder, turn, self.turn(turn), settings, device) for turn in stored.turns)
         return replace(stored, turns=turns, resumes=stored.resumes + 1)
+
+    def memory(self, manifest: Manifest) -> tuple[float, float]:
+        """The bytes that its largest turn needs on the device, and those that it may take."""
+        needed = (bytes_needed(self.turn(turn).rows, self._device.torch) for turn in manifest.turns)
+        return max(needed), self._room.device_bytes
 
     def turn(self, turn: Turn) -> TurnPlan:
         group = self._groups[turn.group, turn.task]

@@ -68,10 +68,10 @@ def plan_turns(group: PreparedGroup, choices: Sequence[EngineChoice], room: Room
     turns: list[set[PlannedRow]] = []
     for row in [row for row in rows if row not in baselines.values()] or rows:
         pair = {row, baselines.get(row.engine, row)}
-        if turns and _bytes_needed(turns[-1] | pair, room.device) <= room.device_bytes:
+        if turns and bytes_needed(turns[-1] | pair, room.device) <= room.device_bytes:
             turns[-1] |= pair
         else:
-            _require_room(pair, _bytes_needed(pair, room.device), str(room.device), room.device_bytes)
+            _require_room(pair, bytes_needed(pair, room.device), str(room.device), room.device_bytes)
             turns.append(pair)
         if room.device.type == "cuda":
             _require_room(pair, max(passing_bytes(member.prepared) for member in pair), "the host", room.host_bytes)
@@ -96,7 +96,7 @@ def passing_bytes(row: PreparedRow) -> int:
     return 8 * largest + 12 * row.workload().max_new_tokens * row.checkpoint.network.vocabulary
 
 
-def _bytes_needed(rows: Iterable[PlannedRow], device: torch.device) -> float:
+def bytes_needed(rows: Iterable[PlannedRow], device: torch.device) -> float:
     weights, caches, gate = {}, 0, 0
     for row in rows:
         checkpoint, size = row.prepared.checkpoint, row.torch_dtype.itemsize
@@ -118,7 +118,17 @@ def describe_turn(plan: TurnPlan, settings: Settings, device: torch.device) -> T
     count = len(task.examples)
     rows = tuple(_describe_row(row, device) for row in plan.rows)
     rounds = len(round_examples(count, settings.rounds))
-    return Turn(group.label, group.task, group.baseline, task.generated, task.sha256(), count, rounds, rows)
+    return Turn(
+        group.label,
+        group.task,
+        group.baseline,
+        task.generated,
+        task.sha256(),
+        count,
+        rounds,
+        rows,
+        interleave=settings.interleave or "example",
+    )
 
 
 def _describe_row(planned: PlannedRow, device: torch.device) -> RowRecord:
@@ -148,6 +158,7 @@ def _describe_row(planned: PlannedRow, device: torch.device) -> RowRecord:
         module_sha256s=prepared.code.module_sha256s,
         hub_commits=prepared.checkpoint.provenance.commits,
         gold_tokens=None if prepared.timing_only else prepared.gold_tokens(),
+        settings=prepared.row.settings,
         adaptive=method.adaptive,
         own_loop=prepared.own_loop,
         interpreted=engine.interpreted,

@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -9,27 +10,31 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from icot_perf import store
+from icot_perf.analysis import crowding
 from icot_perf.checking.checks import check_on_a_card
 from icot_perf.commands import notify
 from icot_perf.errors import ParityError, RunError
+from icot_perf.launching.baton import take_baton
 from icot_perf.launching.worker import Worker
-from icot_perf.machine.device import find_device, is_lost, open_device
+from icot_perf.machine.device import Device, find_device, is_lost, open_device
 from icot_perf.measuring.failures import EngineFailure
 from icot_perf.measuring.progress import show_progress
 from icot_perf.measuring.trace import add_traces, warn_if_traced
 from icot_perf.measuring.turn import LoadedTurn
+from icot_perf.methods.own_code import own_modules
 from icot_perf.models.lending import lent
 from icot_perf.planning import resuming
 from icot_perf.planning.opening import modules_in
 from icot_perf.planning.plan import RunPlan, choose_for_groups
 from icot_perf.planning.rows import prepare
 from icot_perf.records import Held
+from icot_perf.records.conditions import Snapshot
 from icot_perf.records.study import Study
 
 
 def measure(study: Study, folder: Path, repeats: Sequence[Path] = (), held: Held | None = None) -> None:
     """Start a run in the folder, or go on with the one that is there: plan, load, gate, rounds, probes, store."""
-    modules = modules_in(held or {})
+    modules, baton = modules_in(held or {}), take_baton()
     target = find_device(study.settings.device, modules)
     with ExitStack() as stack:
         stack.enter_context(lent(modules, target))
@@ -38,9 +43,12 @@ def measure(study: Study, folder: Path, repeats: Sequence[Path] = (), held: Held
         resuming.check_open(folder, stored, study)
         groups = prepare(study, held)
         resuming.check_repeats(repeats, groups)
+        if baton:
+            baton.wait([-1])
         # The engines are checked in other processes, so before this one takes the card.
         choices = None if stored else choose_for_groups(groups, study.settings, target, check_on_a_card)
-        device = stack.enter_context(open_device(target, study.settings.threads))
+        device = stack.enter_context(open_device(target, study.settings.threads))._replace(is_shared=bool(baton))
+        started = device.snapshot()
         plan = RunPlan(study, groups, device)
         manifest = plan.resumed(folder, stored) if stored else plan.started(choices or [])
         if not existed:
@@ -49,10 +57,15 @@ def measure(study: Study, folder: Path, repeats: Sequence[Path] = (), held: Held
         writer = store.RunWriter(folder, manifest)
         stack.enter_context(_recording_the_end(writer))
         warn_if_traced()
+        _warn_if_busy(device, started)
+        if baton:
+            baton.wait([-1, 0], alone=False, memory=plan.memory(manifest), modules=own_modules())
 
         with show_progress(sum(turn.examples * len(turn.rows) for turn in manifest.turns)) as progress:
             while (index := writer.manifest.next_turn) is not None and not is_lost(target):
-                turn = LoadedTurn(index, plan.turn(writer.manifest.turns[index]), writer, device, progress)
+                turn = LoadedTurn(
+                    index, plan.turn(writer.manifest.turns[index]), writer, device, progress, baton and baton.wait
+                )
                 try:
                     turn.load()
                     turn.gate()
@@ -68,13 +81,25 @@ def measure(study: Study, folder: Path, repeats: Sequence[Path] = (), held: Held
                 del turn
                 gc.collect()  # the next turn needs the memory
         if writer.manifest.finished:
+            if baton:
+                baton.wait([len(writer.manifest.turns)])
             add_traces(plan, writer, target)
+            if baton:
+                baton.wait([len(writer.manifest.turns), 0], alone=False)
             return
     if held:
         raise RunError("The engine has left the card unusable for this process. Restart, and give engines='hf'.")
     notify("The engine has left the card unusable for this process, so the run goes on in a fresh one.")
     with Worker() as worker:
         worker.call(measure, study, folder)
+
+
+def _warn_if_busy(device: Device, since: Snapshot) -> None:
+    """A short look costs time, so it is taken only where the load average gives cause."""
+    if (since.host.load_1min or 0) > 1 and not device.is_shared:
+        time.sleep(max(0.0, since.unix_time_s + crowding.SHORTEST_S - time.time()))
+        if note := crowding.busy_host([(since, device.snapshot())], device.torch.type == "cpu"):
+            notify(f"warning: {note.text}")
 
 
 @contextmanager

@@ -25,6 +25,8 @@ class HostState(Record):
     threads: int | None = None
     yardstick_ns: int | None = None  # what a fixed piece of Python took
     unavailable: dict[str, str] = {}  # noqa: RUF012
+    cores: int | None = None  # that this process may use
+    others_cpu_s: float | None = None  # cumulative: the time that other work has taken on those cores
 
 
 class Snapshot(Record):

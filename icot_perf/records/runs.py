@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from icot_perf.records import Record
 from icot_perf.records.conditions import Environment, Snapshot
 from icot_perf.records.engines import EngineChoice
-from icot_perf.records.study import Dtype, Rule, Study
+from icot_perf.records.study import Dtype, Rule, Study, Value
 
 # assumed: a timing-only row reached the gold's length. stop: a stop string, or the user's own loop, ended the output.
 StopReason = Literal["eos", "cap", "context", "assumed", "stop"]
@@ -42,7 +42,10 @@ class Sample(Record):
 
 
 class Reading(Record):
-    """Conditions before and after one row's share of one attempt at a round. Every attempt is stored."""
+    """Conditions before and after one row's share of one attempt at a round. Every attempt is stored.
+
+    Rows that take turns by example have the same two snapshots, from around the whole attempt.
+    """
 
     group: str
     task: str
@@ -123,6 +126,7 @@ class RowRecord(Record):
     gold_tokens: float | None = None  # the mean length of the first gold outputs, in the method's format
     last_marker: bool = False  # the answer follows the last marker, not the first
     asks_for_box: bool = False  # the prompt asks for the answer in \boxed{}
+    settings: dict[str, Value] = {}  # noqa: RUF012 (those of the method's own that the row sets)
     adaptive: bool = False  # the hidden passes vary by example, so `hidden_passes` says nothing
     own_loop: bool = False  # the method's own `generate` was timed, and `hidden_passes` says nothing
     peak_memory_bytes: int | None = None  # of the row's weights, caches and activations on the device
@@ -206,3 +210,4 @@ class Run(NamedTuple):
     manifest: Manifest
     samples: list[Sample]
     readings: list[Reading]
+    pair: str | None = None  # in a live comparison, a name that it shares with the other side's run

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import msgspec
 from tabulate import tabulate
 
-from icot_perf.analysis.diagnosis.results import Comparison, Finding, RowComparison, Split
+from icot_perf.analysis.diagnosis.results import Comparison, Finding, RowComparison, SpeedChange, Split
 from icot_perf.rendering.rounding import quantity
 from icot_perf.rendering.table import UNSTATED
 from icot_perf.text import printable
@@ -98,10 +98,13 @@ def _grids(comparison: Comparison) -> Iterator[_Grid]:
         [(row.name, row.verdict, *_latency_cells(row), _accuracy_cell(row)) for row in comparison.rows],
         left_columns=2,
     )
+    if speeds := [(row.name, *_speed_cells(row.speed)) for row in comparison.rows if row.speed]:
+        headings = ("Row", "Verdict", "Old", "New", "Change", "95% interval")
+        yield _Grid("Speed, as the ratio to the baseline of the same run. Below 0% is slower.", headings, speeds, 2)
     splits = [
         (row.name, *_split_cells(row.split))
         for row in comparison.rows
-        if row.split and row.latency and row.latency.verdict in ("regressed", "improved")
+        if row.split and any(one and one.verdict in ("regressed", "improved") for one in (row.latency, row.speed))
     ]
     if splits:
         yield _Grid("Where the change arose, in ms per example.", ("Row", *_PARTS, "Total"), splits, left_columns=1)
@@ -110,11 +113,20 @@ def _grids(comparison: Comparison) -> Iterator[_Grid]:
 def _latency_cells(row: RowComparison) -> list[str]:
     if row.latency is None:
         return [UNSTATED] * 4
-    interval = UNSTATED
-    if bounds := row.latency.interval:  # rounded outwards
-        low, high = (round(1000 * bound, 6) for bound in bounds)
-        interval = f"{math.floor(low) / 10:+.1f}% to {math.ceil(high) / 10:+.1f}%"
-    return [quantity(row.latency.old_ms), quantity(row.latency.new_ms), f"{row.latency.change:+z.1%}", interval]
+    latency = row.latency
+    return [quantity(latency.old_ms), quantity(latency.new_ms), f"{latency.change:+z.1%}", _interval(latency.interval)]
+
+
+def _speed_cells(speed: SpeedChange) -> list[str]:
+    return [speed.verdict, quantity(speed.old), quantity(speed.new), f"{speed.change:+z.1%}", _interval(speed.interval)]
+
+
+def _interval(bounds: tuple[float, float] | None) -> str:
+    """Rounded outwards."""
+    if bounds is None:
+        return UNSTATED
+    low, high = (round(1000 * bound, 6) for bound in bounds)
+    return f"{math.floor(low) / 10:+.1f}% to {math.ceil(high) / 10:+.1f}%"
 
 
 def _accuracy_cell(row: RowComparison) -> str:

@@ -75,6 +75,7 @@ class Options(TypedDict, total=False):
     limit: Annotated[int | None, Option(help="Take the first N examples.")]
     seed: Annotated[int | None, Option(help="Of a generated task. Default: 0.")]
     rounds: Annotated[int | None, Option(help="How many parts the examples are cut into. Default: 10.")]
+    interleave: Annotated[str | None, Option(help="Rows take turns by example (default) or by round.")]
     retries: Annotated[int | None, Option(help="How often an invalid round is repeated. Default: 2.")]
     clock_tolerance: Annotated[float | None, Option(help="Of a round's SM clocks. Default: 0.02.")]
     trace: Annotated[bool | None, Option(help="Add an uncounted trace of each row. Default: off.")]

@@ -24,11 +24,19 @@ def faults(model, baseline=None, tolerance=0.02, gpu=True):
     ],
 )
 def test_reason_bits(when, bits, expected):
+    expected = [fault for fault in expected if when == "after" or fault != "hardware slowdown"]
     assert faults({when: {"clock_event_reasons": bits}}) == expected
 
 
 def test_the_thermal_counter_catches_what_snapshots_miss():
-    assert faults({}, {"after": {"thermal_throttled_ns": 1}}) == ["thermal slowdown"]
+    """The readings lie a quarter of a second apart."""
+    assert faults({}, {"after": {"thermal_throttled_ns": 5_000_000}}) == ["thermal slowdown"]
+    assert faults({}, {"after": {"thermal_throttled_ns": 1000}}) == []
+
+
+def test_a_moment_at_the_power_cap_excuses_no_slow_clock():
+    assert faults({"after": {"sm_clock_mhz": 990, "power_capped_ns": 1000}}) == [APART]
+    assert faults({"before": {"clock_event_reasons": 0x4}, "after": {"sm_clock_mhz": 990}}) == [APART]
 
 
 def test_throttling_from_before_the_round_is_no_fault():
@@ -49,7 +57,7 @@ def test_equal_clocks_pass_a_tolerance_of_zero():
     assert faults({}, tolerance=0) == []
 
 
-@pytest.mark.parametrize("evidence", [{"clock_event_reasons": 0x4}, {"power_capped_ns": 5}])
+@pytest.mark.parametrize("evidence", [{"clock_event_reasons": 0x4}, {"power_capped_ns": 200_000_000}])
 def test_the_power_cap_explains_a_gap_only_where_it_held_the_slower_row(evidence):
     assert faults({"after": {"sm_clock_mhz": 1700, **evidence}}) == []
     assert faults({"after": {"sm_clock_mhz": 1700}}, {"after": evidence}) == [APART]

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
+from icot_perf.analysis.diagnosis.comparison import is_settled
 from icot_perf.analysis.diagnosis.significance import holm
 from tests.compare.sides import compared, kinds, on_slower_host, processes, run
 from tests.runs import make_run, row, turn
@@ -137,3 +138,66 @@ def test_an_interpreted_row_has_no_latency_to_compare():
 def test_a_baseline_in_two_turns_is_one_process():
     both = make_run(turn(row("a"), row("baseline")), turn(row("b"), row("baseline")))
     assert [one.latency.new_processes for one in compared(both, both).rows] == [1, 1, 1]
+
+
+def beside_a_baseline(*pairs_ms):
+    return [
+        run(row("model", latency_ms=own), row("baseline", latency_ms=baseline), folder=f"new/{i}")
+        for i, (own, baseline) in enumerate(pairs_ms)
+    ]
+
+
+DRIFTING = beside_a_baseline((15.4, 10), (23, 15.1), (10.9, 7))
+
+
+def test_the_ratio_to_the_baseline_shows_what_drift_hides():
+    found = compared(DRIFTING, beside_a_baseline((19, 7), (40, 15), (27.5, 10)))
+    model = found.rows[0]
+    assert (model.latency.verdict, model.speed.verdict, found.verdict) == ("inconclusive", "regressed", "regressed")
+    assert (round(model.speed.old, 2), round(model.speed.new, 2)) == (0.65, 0.37)
+    assert "Speed fell: this row got slower" in [finding.title for finding in found.findings]
+
+
+def test_a_fall_in_speed_can_be_the_baselines_doing():
+    found = compared(DRIFTING, beside_a_baseline((15.4, 5), (23, 7.4), (10.9, 3.5)))
+    assert "Speed fell: the baseline got faster" in [finding.title for finding in found.findings]
+
+
+def test_a_slower_machine_changes_latency_and_not_speed():
+    found = compared(beside_a_baseline(*[(15, 10)] * 3), beside_a_baseline(*[(30, 20)] * 3))
+    assert (found.rows[0].latency.verdict, found.rows[0].speed.verdict) == ("regressed", "unchanged")
+    assert "shared" in kinds(found)
+
+
+def paired(latencies):
+    return [one._replace(pair=f"{number:02d}") for number, one in enumerate(processes(*latencies))]
+
+
+def test_live_pairs_get_the_paired_t_test():
+    old, new = (10, 15, 7, 12), (11.1, 16.4, 7.8, 13.1)
+    latency = compared(paired(old), paired(new)[::-1]).rows[0].latency
+    assert (latency.verdict, latency.p_value) == (
+        "regressed",
+        pytest.approx(stats.ttest_rel(np.log(new), np.log(old)).pvalue),
+    )
+    assert compared(processes(*old), processes(*new)).verdict == "inconclusive"
+
+
+def test_the_stopping_rule_keeps_false_alarms_at_5_percent():
+    """With no margin, which is the worst case, and a budget of 10 pairs."""
+    noise, verdicts = random.Random(0), []
+
+    def side():
+        scripts = (row("model", latency_ms=10 * math.exp(noise.gauss(0, 0.04))) for _ in range(10))
+        return [run(one, examples=3, rounds=3, folder=str(n))._replace(pair=str(n)) for n, one in enumerate(scripts)]
+
+    for old, new in ((side(), side()) for _ in range(400)):
+        count = next((n for n in range(1, 10) if is_settled(old[:n], new[:n], 0)), 10)
+        verdicts.append(compared(old[:count], new[:count], 0).verdict)
+    assert 0 < verdicts.count("regressed") + verdicts.count("improved") <= 20
+
+
+def test_a_sure_verdict_ends_a_live_comparison_at_a_look():
+    old, slower = paired([10] * 6), paired([12, 12.1, 11.9, 12, 12.1, 12])
+    assert [is_settled(old[:n], slower[:n], 0.05) for n in range(1, 7)] == [False, False, False, True, False, True]
+    assert not is_settled(old, paired([12, 9, 11, 10, 13, 10]), 0.05)

@@ -1,19 +1,30 @@
 """The real loop, with a card that the NVML stand-in plays."""
 
 import itertools
+import re
 from contextlib import closing, nullcontext
 from unittest.mock import patch
 
 import pytest
 
 from icot_perf.analysis.summary import summarize
+from icot_perf.engines.hf import HfRunner
+from icot_perf.engines.runner import Runner
 from icot_perf.errors import RunError
 from icot_perf.machine import device
 from icot_perf.machine.nvml import open_card
 from icot_perf.measuring import clock, probes
 from icot_perf.profile import profile
 from icot_perf.store import read_run
-from tests.machine.nvml_stand_in import CUDA_UUID, GPU_IS_LOST, NOT_SUPPORTED, THERMAL_SLOWDOWN, Fails, stand_in
+from tests.machine.nvml_stand_in import (
+    CUDA_UUID,
+    GPU_IS_LOST,
+    NOT_SUPPORTED,
+    POWER_CAP,
+    THERMAL_SLOWDOWN,
+    Fails,
+    stand_in,
+)
 
 STATES_PER_ATTEMPT = 4  # before and after each of two rows
 
@@ -28,6 +39,7 @@ def nvml(tmp_path, monkeypatch):
 
 def run(folder, **options):
     pair = {"model": "random:tiny", "baseline": "random:tiny", "task": "synthetic:3:2", "limit": 12, "rounds": 6}
+    pair["interleave"] = "round"
     with closing(open_card(CUDA_UUID)) as card, patch.object(device, "card_reader", lambda _: nullcontext(card)):
         profile(out=folder / "run", engines="hf", device="cpu", **pair | options)
     stored = read_run(folder / "run")
@@ -57,6 +69,44 @@ def test_both_rows_take_the_same_examples_in_balanced_order(nvml, tmp_path):
     assert (row.n, row.valid_rounds, stored.manifest.environment.card.uuid) == (12, 6, f"GPU-{CUDA_UUID}")
     assert row.joules_per_example > 0
     assert stored.manifest.turns[0].rows[1].phases.decode_step_ns > 0
+
+
+def test_by_default_rows_take_turns_by_example_with_no_reading_between(nvml, tmp_path, monkeypatch):
+    calls, generate = [], HfRunner.generate
+
+    def noting(self, request):
+        calls.append((self, request, nvml.states_read()))
+        return generate(self, request)
+
+    monkeypatch.setattr(HfRunner, "generate", noting)
+    stored, row = run(tmp_path, interleave=None, task="synthetic:3:4", rounds=3)
+    examples = {sample.prompt_ids: sample.example for sample in stored.samples}
+    first_reading = min(read for _, _, read in calls)
+    first_round = [(runner, request) for runner, request, read in calls if read == first_reading + 1]
+    names = dict(zip(dict.fromkeys(runner for runner, _ in first_round), "AB", strict=True))
+    timed = [names[runner] + str(examples[one.prompt_ids]) for runner, one in first_round if one.max_new_tokens == 4]
+    assert timed == ["A0", "B0", "B1", "A1", "B2", "A2", "A3", "B3"]
+    for (before, _), (runner, request) in itertools.pairwise(first_round):
+        assert before is runner or request.max_new_tokens < 4  # a timed call follows one of its own row
+    assert (len(stored.readings), row.valid_rounds, stored.manifest.turns[0].interleave) == (6, 3, "example")
+
+
+def test_a_power_cap_that_rows_share_by_example_is_named_with_the_remedy(nvml, tmp_path):
+    nvml.script(clock_event_reasons=POWER_CAP)
+    assert "one row's power may have slowed another. With --interleave round" in notes(
+        run(tmp_path, interleave=None)[1]
+    )
+
+
+def test_every_prompt_length_is_warm_and_plain_progress_gives_the_time_left(tmp_path, monkeypatch, capsys):
+    lengths, generate = [], HfRunner.generate
+    monkeypatch.setattr(
+        HfRunner, "generate", lambda self, one: lengths.append(len(one.prompt_ids)) or generate(self, one)
+    )
+    task = [{"question": "a " * count, "answer": 1} for count in (1, 2, 3)]
+    profile(model="random:tiny", task=task, engines="hf", device="cpu", out=tmp_path)
+    assert lengths[:3] == [len(sample.prompt_ids) for sample in read_run(tmp_path).samples] == [3, 4, 5]
+    assert re.search(r"round 2 of 3, about \d+ s of calls left", capsys.readouterr().err)
 
 
 def test_a_passing_throttle_is_measured_again(nvml, tmp_path, capsys):
@@ -120,16 +170,11 @@ def test_energy_is_the_counters_rise_over_the_calls_made(monkeypatch):
         def energy_mj(self):
             return self.millijoules
 
-    class Runner:
-        passes = None
-
-        def settle(self):
-            pass
-
+    class Counting(Runner):
         def generate(self, request):
             card.millijoules += 250
             return [0]
 
     card = Card()
     monkeypatch.setattr(probes, "ENERGY_SECONDS", 0.01)
-    assert probes.probe_energy(Runner(), [None], card) == (0.25, None)
+    assert probes.probe_energy(Counting(), [None], card) == (0.25, None)

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from msgspec.structs import replace
 
-from icot_perf.analysis.diagnosis.findings import by_share, diagnose
+from icot_perf.analysis.diagnosis.findings import by_share, diagnose, row_moved_more
 from icot_perf.analysis.diagnosis.matching import Match, Side, match_rows
 from icot_perf.analysis.diagnosis.results import (
     AccuracyChange,
@@ -13,13 +13,20 @@ from icot_perf.analysis.diagnosis.results import (
     Finding,
     LatencyChange,
     RowComparison,
+    SpeedChange,
     Verdict,
 )
-from icot_perf.analysis.diagnosis.significance import accuracy_changes, latency_changes
+from icot_perf.analysis.diagnosis.significance import (
+    EARLY_ALPHA,
+    LOOKS,
+    accuracy_changes,
+    latency_changes,
+    speed_changes,
+)
 from icot_perf.analysis.measurements import Place
 from icot_perf.records.runs import Run
 
-__all__ = ["compare_runs"]
+__all__ = ["compare_runs", "is_settled"]
 
 _PRECEDENCE: tuple[Verdict, ...] = ("regressed", "improved", "inconclusive", "unchanged", "not comparable")
 
@@ -29,8 +36,12 @@ def compare_runs(old: Sequence[Run], new: Sequence[Run], margin: float) -> Compa
     names = _names([*(match.new.place for match in matches), *(side.place for side in only_old + only_new)])
     latencies = dict(zip((match.new.place for match in matches), latency_changes(matches, margin), strict=True))
     rows = [
-        _row(match, names[match.new.place], latencies[match.new.place], accuracy, _baseline(match.new, latencies))
-        for match, accuracy in zip(matches, accuracy_changes(matches), strict=True)
+        _row(
+            match, names[match.new.place], latencies[match.new.place], accuracy, _baseline(match.new, latencies), speed
+        )
+        for match, accuracy, speed in zip(
+            matches, accuracy_changes(matches), speed_changes(matches, margin), strict=True
+        )
     ]
     for age, sides in (("old", only_old), ("new", only_new)):
         rows += [_lone_row(side, names[side.place], age) for side in sides]
@@ -40,6 +51,20 @@ def compare_runs(old: Sequence[Run], new: Sequence[Run], margin: float) -> Compa
         verdict = "not comparable"  # what the new runs lack may have regressed
     was, now = (tuple(run.folder for run in runs) for runs in (old, new))
     return Comparison(verdict, margin, was, now, tuple(rows), _joined(rows), tuple(_notes([*old, *new], rows)))
+
+
+def is_settled(old: Sequence[Run], new: Sequence[Run], margin: float) -> bool:
+    """Whether a live comparison may end with these pairs, although there is time for more."""
+    matches = match_rows(old, new)[0]
+    if not any(match.timed_examples for match in matches) or any(
+        one.new.failure and not one.old.failure for one in matches
+    ):
+        return True
+    if len(new) not in LOOKS:
+        return False
+    verdicts = {change.verdict for change in latency_changes(matches, margin, EARLY_ALPHA) if change}
+    accuracy_fell = any(change and change.verdict == "regressed" for change in accuracy_changes(matches))
+    return accuracy_fell or "regressed" in verdicts or "inconclusive" not in verdicts
 
 
 def _names(places: Sequence[Place]) -> dict[Place, str]:
@@ -63,15 +88,30 @@ def _row(
     latency: LatencyChange | None,
     accuracy: AccuracyChange | None,
     baseline: LatencyChange | None,
+    speed: SpeedChange | None,
 ) -> RowComparison:
-    split, findings = diagnose(match, latency, accuracy, baseline)
-    verdict = _verdict(match, latency, accuracy)
+    judged = _judged_by_speed_too(latency, baseline, speed)
+    split, findings = diagnose(match, judged, accuracy, baseline, speed)
+    verdict = _verdict(match, judged, accuracy)
+    if verdict == "inconclusive" and speed and speed.verdict == "regressed":  # the paper's figure fell, whoever moved
+        verdict = "regressed"
     if verdict == "not comparable":
         evidence = "No example was measured on both sides."
         unshared = Finding("no-shared-examples", "Nothing to compare", evidence, "Give both the same task and --seed.")
         findings = [unshared, *(finding for finding in findings if finding.kind != "no-speed")]
     named = tuple(replace(finding, rows=(name,)) for finding in findings)
-    return RowComparison(name, *match.new.place, verdict, latency, accuracy, split, named)
+    return RowComparison(name, *match.new.place, verdict, latency, accuracy, split, named, speed)
+
+
+def _judged_by_speed_too(
+    latency: LatencyChange | None, baseline: LatencyChange | None, speed: SpeedChange | None
+) -> LatencyChange | None:
+    """The machine's drift can hide a change in the row's latency that its ratio to the baseline shows."""
+    if latency and baseline and speed and latency.verdict == "inconclusive":
+        is_the_rows = speed.change * latency.change < 0 and row_moved_more(latency, baseline)
+        if speed.verdict in ("regressed", "improved") and is_the_rows:
+            return replace(latency, verdict=speed.verdict)
+    return latency
 
 
 def _verdict(match: Match, latency: LatencyChange | None, accuracy: AccuracyChange | None) -> Verdict:
@@ -110,7 +150,7 @@ def _notes(runs: Sequence[Run], rows: Sequence[RowComparison]) -> Iterator[str]:
     if any(row.latency and row.latency.old_processes == row.latency.new_processes == 1 for row in rows):
         yield (
             "With one run a side the evidence is weaker: the variance between processes is unknown, and only the "
-            "margin allows for it. Measure both sides with --processes 5."
+            "margin allows for it. Use --measure with a longer --budget, or measure both sides with --processes 5."
         )
     for folder, count in Counter(run.folder for run in runs).items():
         if count > 1:

@@ -1,6 +1,7 @@
 """What else differs between two sides. Two sets of runs cannot prove a cause, so a share here is an upper bound."""
 
 from collections.abc import Callable, Iterator, Mapping
+from pathlib import PurePath
 from typing import NamedTuple
 
 from icot_perf.analysis.diagnosis.matching import Match, Process, Side
@@ -46,7 +47,20 @@ def _of_the_row(*fields: str) -> Callable[[Process], dict[str, object]]:
     return lambda process: {field: getattr(process.row.record, field) for field in fields}
 
 
-_SETTINGS = ("method", "prompt", "marker", "last_marker", "eos_count", "max_new_tokens", "rule", "timing_only")
+def _settings(process: Process) -> dict[str, object]:
+    """A file is known by its name, since each side may have its own copy."""
+    record = process.row.record
+    names = {"method": PurePath(record.method).name, "rule": PurePath(record.rule).name}
+    return names | {field: getattr(record, field) for field in _SETTINGS} | record.settings
+
+
+def _code(process: Process) -> dict[str, object]:
+    record = process.row.record
+    hashes = {"the method's file": record.method_sha256} | (record.module_sha256s or {})
+    return {name: sha256 and sha256[:12] for name, sha256 in hashes.items()}
+
+
+_SETTINGS = ("prompt", "marker", "last_marker", "eos_count", "max_new_tokens", "timing_only", "hidden_passes")
 _ASPECTS = (
     _Aspect("device", "Another device", _device, "Measure both sides on one device."),
     _Aspect(
@@ -71,9 +85,10 @@ _ASPECTS = (
     _Aspect(
         "settings",
         "Other settings of the row",
-        _of_the_row(*_SETTINGS, "hidden_passes", "method_sha256"),
+        _settings,
         "Restore the old settings one at a time.",
     ),
+    _Aspect("code", "Other code of your own", _code, "Read what changed in these files."),
     _Aspect(
         "weights",
         "Other weights",

@@ -6,17 +6,21 @@ from collections.abc import Iterable, Iterator
 from icot_perf.analysis.diagnosis.differences import Reach, difference_findings
 from icot_perf.analysis.diagnosis.kernels import kernel_findings
 from icot_perf.analysis.diagnosis.matching import Match
-from icot_perf.analysis.diagnosis.results import AccuracyChange, Finding, LatencyChange, Split
+from icot_perf.analysis.diagnosis.results import AccuracyChange, Finding, LatencyChange, SpeedChange, Split
 from icot_perf.analysis.diagnosis.split import NOTABLE, cost_of, phase_findings, split_change, work_findings
 from icot_perf.analysis.diagnosis.telemetry import host_speed_findings, telemetry_findings
 
-__all__ = ["by_share", "diagnose"]
+__all__ = ["by_share", "diagnose", "row_moved_more"]
 
 _ALIKE = 0.25  # two rows slowed equally if their changes lie within this share of each other
 
 
 def diagnose(
-    match: Match, latency: LatencyChange | None, accuracy: AccuracyChange | None, baseline: LatencyChange | None
+    match: Match,
+    latency: LatencyChange | None,
+    accuracy: AccuracyChange | None,
+    baseline: LatencyChange | None,
+    speed: SpeedChange | None,
 ) -> tuple[Split | None, list[Finding]]:
     """Times are blamed only for a change that was shown: otherwise their differences are noise."""
     shown = latency if latency and latency.verdict in ("regressed", "improved") else None
@@ -34,7 +38,7 @@ def diagnose(
             phases = list(phase_findings(match, old, new, split, change_ms, named_ms))
     conditions = [*telemetry_findings(match, shown, reach), *difference_findings(match, reach)]
     conditions += host_speed_findings(match, latency)
-    about = [*_accuracy(accuracy), *_shared(shown, baseline)]
+    about = [*_accuracy(accuracy), *(list(_speed(speed, latency, baseline)) or _shared(shown, baseline))]
     if shown and not any((finding.share or 0.0) >= NOTABLE for finding in (*conditions, *work, *kernels)):
         about.append(_no_cause(leads=bool(conditions or work)))
     # Among equal shares the order here stands, so a cause comes before the phase in which it shows.
@@ -62,6 +66,25 @@ def _accuracy(accuracy: AccuracyChange | None) -> Iterator[Finding]:
             f"{accuracy.old_correct} → {accuracy.new_correct} of {accuracy.examples} are correct: "
             f"{len(accuracy.flips) - gained} lost and {gained} gained (p = {accuracy.p_value:.2g}).",
             "Read the flipped outputs, all of which are in --json, and check the weights, the prompt and the dtype.",
+        )
+
+
+def row_moved_more(latency: LatencyChange, baseline: LatencyChange) -> bool:
+    return abs(math.log1p(latency.change)) >= abs(math.log1p(baseline.change))
+
+
+def _speed(
+    speed: SpeedChange | None, latency: LatencyChange | None, baseline: LatencyChange | None
+) -> Iterator[Finding]:
+    if speed and latency and baseline and speed.verdict in ("regressed", "improved"):
+        is_the_rows = row_moved_more(latency, baseline)
+        moved, who = (latency, "this row") if is_the_rows else (baseline, "the baseline")
+        yield Finding(
+            "speed",
+            f"Speed {'fell' if speed.change < 0 else 'rose'}: {who} got {'slower' if moved.change > 0 else 'faster'}",
+            f"Speed went from {speed.old:.3g} to {speed.new:.3g} ({speed.change:+.1%}). This row's latency changed by "
+            f"{latency.change:+.1%}, and the baseline's by {baseline.change:+.1%}.",
+            f"Look at what only {who} uses: its weights, its method and its settings.",
         )
 
 
@@ -105,7 +128,7 @@ def _doubts(match: Match, latency: LatencyChange | None) -> Iterator[Finding]:
             evidence = "The shared examples span fewer than 3 rounds, so the change has no interval."
         else:
             evidence = "The interval does not lie inside the margin, and no change beyond it is significant."
-        next_step = "Measure both sides afresh with --processes 5 and more examples, on an idle machine."
+        next_step = "Give --budget more time." if match.is_paired else "Measure both sides live, with --measure."
         yield Finding("inconclusive", "Too little evidence on latency", evidence, next_step)
 
 

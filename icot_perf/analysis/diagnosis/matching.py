@@ -20,6 +20,8 @@ class Process(NamedTuple):
     row: Measurement
     environment: Environment
     samples: dict[int, Sample]  # by the example's index in the match's reference run
+    baseline: Measurement | None  # of its turn and engine, unless it is that itself
+    pair: str | None  # as in `Run`
 
 
 @dataclass(frozen=True)
@@ -75,10 +77,21 @@ class Match:
         return sorted(set.intersection(*valid))
 
     @cached_property
+    def is_paired(self) -> bool:
+        """Whether each run was measured live beside the run in the same place on the other side."""
+        old, new = ([process.pair for process in side.timed] for side in (self.old, self.new))
+        return bool(old) and all(old) and old == new
+
+    @cached_property
     def host_slowdown(self) -> float:
-        """The ratio of the sides' yardsticks, new to old. It is 1 where CUDA graphs keep the host out of the way."""
+        """The ratio of the sides' yardsticks, new to old.
+
+        It is 1 where both sides met the same host, or CUDA graphs keep the host out of the way.
+        """
         sides = self.old, self.new
-        if all(side.place.engine != "hf" and side.processes[0].environment.device != "cpu" for side in sides):
+        if self.is_paired or all(
+            side.place.engine != "hf" and side.processes[0].environment.device != "cpu" for side in sides
+        ):
             return 1.0
         old, new = (side.yardsticks_ns() for side in sides)
         return fmean(new) / fmean(old) if old and new else 1.0
@@ -106,9 +119,12 @@ def match_rows(old_runs: Sequence[Run], new_runs: Sequence[Run]) -> tuple[list[M
 
 def _rows(runs: Sequence[Run]) -> _Rows:
     rows: _Rows = defaultdict(list)
-    for run in runs:
-        for place, row in counted(measurements(run)).items():
-            rows[place].append(Process(row, run.manifest.environment, row.samples))
+    for run in sorted(runs, key=lambda run: run.pair or ""):
+        every = measurements(run)
+        baselines = {(one.turn_index, one.record.engine): one for one in every if one.is_baseline}
+        for place, row in counted(every).items():
+            baseline = None if row.is_baseline else baselines.get((row.turn_index, place.engine))
+            rows[place].append(Process(row, run.manifest.environment, row.samples, baseline, run.pair))
     return dict(rows)
 
 

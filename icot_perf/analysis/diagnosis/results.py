@@ -42,6 +42,17 @@ class LatencyChange(Record):
     p_value: float | None  # after Holm's correction for the number of rows
 
 
+class SpeedChange(Record):
+    """Of the row's ratio to the baseline of its own run, which a drift of the whole machine leaves as it is."""
+
+    verdict: Verdict
+    old: float
+    new: float
+    change: float  # new / old - 1, so below 0 is slower
+    interval: Interval | None
+    p_value: float | None  # after Holm's correction for the number of rows
+
+
 class Flip(Record):
     """An example that one side got right and the other did not."""
 
@@ -74,6 +85,7 @@ class RowComparison(Record):
     accuracy: AccuracyChange | None = None
     split: Split | None = None
     findings: tuple[Finding, ...] = ()
+    speed: SpeedChange | None = None
 
 
 class Comparison(Record):

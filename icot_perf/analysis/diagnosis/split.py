@@ -21,7 +21,7 @@ class Cost(NamedTuple):
     prompt_tokens: float
     steps: float
     capped: float
-    hidden_passes: int
+    hidden_passes: float
     prefill_ms: float | None
     hidden_ms: float | None
     step_ms: float | None
@@ -29,6 +29,7 @@ class Cost(NamedTuple):
 
 
 def cost_of(side: Side, examples: Sequence[int]) -> Cost:
+    planned = side.timed[0].row.record.hidden_passes
     probed = [phases for process in side.timed if (phases := process.row.record.phases)]
 
     def mean_ms(field: str) -> float | None:
@@ -39,7 +40,7 @@ def cost_of(side: Side, examples: Sequence[int]) -> Cost:
         side.mean(examples, lambda sample: len(sample.prompt_ids)),
         side.mean(examples, lambda sample: len(sample.token_ids) - 1),
         side.mean(examples, is_capped),
-        side.timed[0].row.record.hidden_passes,
+        side.mean(examples, lambda sample: planned if sample.passes is None else sample.passes - len(sample.token_ids)),
         *map(mean_ms, ("prefill_ns", "hidden_ns", "decode_step_ns", "host_ns")),
     )
 
@@ -94,7 +95,7 @@ def phase_findings(
     slower = "Slower" if change_ms > 0 else "Faster"
     traced = all(any(one.row.record.trace for one in side.timed) for side in (match.old, match.new))
     look = "Open both traces in Perfetto, and look between the kernels of this phase." if traced else _TRACE
-    passes = f"{old.hidden_passes} → {new.hidden_passes} hidden passes take"
+    passes = f"{old.hidden_passes:.3g} → {new.hidden_passes:.3g} hidden passes take"
     phases = [
         ("prefill", f"{slower} prefill", "A prefill takes", old.prefill_ms, new.prefill_ms, look),
         ("hidden", f"{slower} hidden passes", passes, old.hidden_ms, new.hidden_ms, look),

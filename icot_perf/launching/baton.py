@@ -1,0 +1,41 @@
+"""How two runs in processes of their own take turns on one device. This is the run's end; `compare` holds the other.
+
+Before each piece of work a run sends a line, `{"place": [...], "alone": true}`, and waits for a line in return.
+Places sort in the order in which a run reaches them. The two ends may be of different releases, so keep to that.
+"""
+
+import json
+import os
+import time
+from collections.abc import Sequence
+from typing import Any
+
+VARIABLE = "ICOT_PERF_BATON"  # the file descriptors to read and to write
+_POLL_S, _MOST_POLLS = 0.001, 300
+
+
+class Baton:
+    def __init__(self, incoming: int, outgoing: int) -> None:
+        self._incoming, self._outgoing = os.fdopen(incoming, "rb"), os.fdopen(outgoing, "wb", buffering=0)
+
+    def wait(self, place: Sequence[int], alone: bool = True, **facts: Any) -> None:
+        """Until this run may work on: `alone`, or else beside the other run's untimed work."""
+        _until_idle()
+        self._outgoing.write(json.dumps({"place": list(place), "alone": alone, **facts}).encode() + b"\n")
+        if not self._incoming.readline():
+            raise KeyboardInterrupt  # `compare` is gone
+
+
+def take_baton() -> Baton | None:
+    """If `compare` has started this process. No process that this one starts gets it."""
+    descriptors = os.environ.pop(VARIABLE, None)
+    return None if descriptors is None else Baton(*map(int, descriptors.split(",")))
+
+
+def _until_idle() -> None:
+    """OpenMP's threads spin for a while after their work, and would take a core from the other run."""
+    for _ in range(_MOST_POLLS):
+        others = time.process_time() - time.thread_time()
+        time.sleep(_POLL_S)
+        if time.process_time() - time.thread_time() - others < _POLL_S / 10:
+            return

@@ -1,0 +1,51 @@
+import itertools
+
+import psutil
+import pytest
+
+from icot_perf.analysis.crowding import busy_host
+from icot_perf.machine.host import host_state
+from icot_perf.profile import profile
+from icot_perf.records.conditions import HostState, Snapshot
+
+
+def span(others, threads, cores, seconds=1.0):
+    hosts = (HostState(threads=threads, cores=cores, others_cpu_s=used) for used in (5, 5 + others * seconds))
+    return tuple(map(Snapshot, (0, seconds), hosts))
+
+
+@pytest.mark.parametrize(
+    ("others", "threads", "cores", "on_cpu", "advice"),
+    [
+        (1.6, 2, 2, True, "--threads 1"),
+        (1.8, 1, 2, True, "idle machine."),
+        (1.0, 1, 2, True, None),
+        (0.1, 2, 2, True, None),
+        (12, 16, 16, False, None),
+        (15.9, 16, 16, False, "idle machine."),
+    ],
+)
+def test_only_work_on_cores_that_the_run_needs_counts(others, threads, cores, on_cpu, advice):
+    note = busy_host([span(others, threads, cores)], on_cpu)
+    assert note is None if advice is None else advice in note.advice
+
+
+def test_a_moment_and_a_run_without_the_counter_say_nothing():
+    assert busy_host([span(2, 2, 2, seconds=0.02)], True) is None
+    assert busy_host([(Snapshot(0, HostState()), Snapshot(9, HostState()))], True) is None
+
+
+def test_the_counter_is_of_this_process_s_cores():
+    state = host_state(1)
+    assert state.cores == len(psutil.Process().cpu_affinity()) and state.others_cpu_s > 0
+
+
+def test_a_run_warns_at_its_start_and_on_its_table(tmp_path, monkeypatch, capsys):
+    used = itertools.count()
+    monkeypatch.setattr("icot_perf.machine.host._other_work", lambda with_siblings: (2, 100.0 * next(used)))
+    monkeypatch.setattr("icot_perf.machine.host._load_1min", lambda: 8.0)
+    monkeypatch.setattr("icot_perf.analysis.crowding.SHORTEST_S", 0)
+    (row,) = profile(model="random:tiny", task="synthetic:3:2", limit=2, engines="hf", device="cpu", out=tmp_path).rows
+    said = capsys.readouterr().err
+    assert said.index("warning: The host was busy") < said.index("preparing")
+    assert "busy-host" in [note.kind for note in row.notes]
