@@ -17,8 +17,10 @@ from icot_perf.analysis.schedule import round_examples, round_order
 from icot_perf.records import FORMAT_VERSION
 from icot_perf.records.conditions import Card, CardState, Environment, HostState, Snapshot
 from icot_perf.records.engines import Candidate, EngineChoice
+from icot_perf.records.presentation import Presentation
 from icot_perf.records.runs import Manifest, Reading, RowRecord, Run, Sample, Turn
 from icot_perf.records.study import Group, Row, Settings, Study
+from icot_perf.records.sweeps import swept_label
 
 EOS = 50256
 START_UNIX_TIME_S = 1_767_225_600.0
@@ -32,6 +34,8 @@ _SAMPLE = {
     "past_answer": False,
     "prompt_ids": (11, 12, 13, EOS),
     "token_ids": (EOS, 21, 22, 23, EOS),
+    "passes": None,
+    "reasoning_tokens": None,
     "gold": "42",
     "answer": ...,  # follows from `correct` and `gold`
     "text": ...,  # follows from `answer`
@@ -62,6 +66,7 @@ class RowScript(NamedTuple):
     sample: dict
     before: object
     after: object
+    asked: dict
 
 
 class TurnScript(NamedTuple):
@@ -70,18 +75,29 @@ class TurnScript(NamedTuple):
     attempts: dict[int, int]
 
 
-def row(label, *, before=None, after=None, **fields):
+def row(label, *, before=None, after=None, asked=None, **fields):
     """One row. `fields` are those of `RowRecord`, or keys of `_SAMPLE`: a value, or a function of the example.
 
     `before` and `after` change the card's readings: a dict of `CardState` fields, or a function of (round, attempt)
-    that gives one or None.
+    that gives one or None. `asked` is fields of the study's `Row`.
     """
     sample = dict(_SAMPLE)
     if fields.get("timing_only"):
         sample |= {"correct": None, "answer": None, "stop_reason": "assumed"}
     sample |= {key: fields.pop(key) for key in _SAMPLE if key in fields}
     fields.setdefault("method", "no-cot" if label == "baseline" else "icot-si")
-    return RowScript(replace(_RECORD, label=label, **fields), sample, before, after)
+    return RowScript(replace(_RECORD, label=label, **fields), sample, before, after, asked or {})
+
+
+def seeds(label, *scripts, **sweep):
+    """Rows that are averaged over their seeds, from 1 up. Each script is the keywords of one `row`."""
+    line = swept_label(label, sweep)
+    points = [sweep | {"seed": seed} for seed in range(1, len(scripts) + 1)]
+    asked = {"series": label, "average_over": "seed", "line": line}
+    return [
+        row(swept_label(label, point), asked=asked | {"sweep": point}, **script)
+        for point, script in zip(points, scripts, strict=True)
+    ]
 
 
 def turn(*rows, examples=20, rounds=5, attempts=None, **fields):
@@ -102,7 +118,7 @@ def turn(*rows, examples=20, rounds=5, attempts=None, **fields):
     return TurnScript(Turn(examples=examples, rounds=rounds, rows=records, **defaults | fields), rows, attempts or {})
 
 
-def make_run(*turns, gpu=False, folder="runs/test", environment=None, **settings):
+def make_run(*turns, gpu=False, folder="runs/test", environment=None, presentation=None, **settings):
     """A run in memory. `settings` are those of `Settings`, and `environment` changes fields of `Environment`."""
     turns = turns or (turn(row("model", latency_ms=20.0), row("baseline")),)
     samples, readings = [], []
@@ -119,7 +135,7 @@ def make_run(*turns, gpu=False, folder="runs/test", environment=None, **settings
     manifest = Manifest(
         format_version=FORMAT_VERSION,
         started="2026-01-01T00:00:00+00:00",
-        study=_study([script.turn for script in turns], settings),
+        study=replace(_study(turns, settings), presentation=presentation or Presentation()),
         environment=replace(_environment(gpu), **environment or {}),
         turns=tuple(script.turn for script in turns),
         sample_lines=len(samples),
@@ -158,12 +174,12 @@ def _reading(script, attempt, place, seconds, gpu):
     return Reading(attempt=attempt, before=snapshot(script.before), after=snapshot(script.after), **names, **place)
 
 
-def _study(turns, settings):
-    groups = {}
-    for one in turns:
+def _study(scripts, settings):
+    groups, turns = {}, [script.turn for script in scripts]
+    for one, own, _ in scripts:
         group = groups.get((one.group, one.task), Group(one.group, one.task, f"{one.task}.txt", (), one.baseline))
-        rows = [Row(c.label, f"models/{c.label}", c.method, timing_only=c.timing_only) for c in one.rows]
-        groups[one.group, one.task] = replace(group, rows=tuple(dict.fromkeys([*group.rows, *rows])))
+        rows = [Row(c.label, f"models/{c.label}", c.method, timing_only=c.timing_only, **asked) for c, *_, asked in own]
+        groups[one.group, one.task] = replace(group, rows=tuple({r.label: r for r in (*group.rows, *rows)}.values()))
     engines = tuple(dict.fromkeys(record.engine for one in turns for record in one.rows))
     return Study(Settings(**{"engines": engines, "rounds": turns[0].rounds} | settings), tuple(groups.values()))
 

@@ -1,7 +1,9 @@
 """Intervals, tests and percentiles. scipy.special loads several times faster than scipy.stats."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from statistics import fmean, geometric_mean
+from typing import NamedTuple
 
 import numpy as np
 from scipy import special
@@ -9,7 +11,7 @@ from scipy import special
 from icot_perf.analysis.results import Interval
 from icot_perf.analysis.schedule import FEWEST_ROUNDS
 
-__all__ = ["paired_p_value", "percentile", "ratio_interval", "wilson_interval"]
+__all__ = ["Jackknife", "paired_p_value", "percentile", "ratio_interval", "wilson_interval"]
 
 _ALPHA = 0.05
 
@@ -29,20 +31,52 @@ def paired_p_value(only_first: int, only_second: int) -> float:
     return min(1.0, 2 * float(special.bdtr(min(only_first, only_second), only_first + only_second, 0.5)))
 
 
-def ratio_interval(numerators: Sequence[float], denominators: Sequence[float]) -> Interval | None:
-    """An interval on sum(numerators) / sum(denominators), given one pair per round: the jackknife of its log, with t.
+class Jackknife(NamedTuple):
+    """A positive figure, and what it would be without each of the rounds or processes that it was measured in."""
 
-    A mean of the rounds' own ratios would be another quantity where rounds hold unequal work.
-    """
-    rounds = len(numerators)
-    if rounds < FEWEST_ROUNDS:
-        return None
-    top, bottom = np.asarray(numerators, dtype=float), np.asarray(denominators, dtype=float)
-    without_each = np.log((top.sum() - top) / (bottom.sum() - bottom))
-    error = math.sqrt((rounds - 1) * without_each.var())
-    factor = math.exp(float(special.stdtrit(rounds - 1, 1 - _ALPHA / 2)) * error)
-    ratio = sum(numerators) / sum(denominators)
-    return (ratio / factor, ratio * factor)
+    value: float
+    without: Mapping[int | str, float]  # by a round's number or a process's folder
+    degrees: int  # of freedom; 0 where there can be no interval
+
+    @classmethod
+    def of_ratio(cls, pairs: Mapping[int, tuple[float, float]]) -> "Jackknife":
+        """A ratio of sums. A mean of the rounds' own ratios would be another quantity where they hold unequal work."""
+        top, bottom = (sum(side) for side in zip(*pairs.values(), strict=True))
+        if len(pairs) < FEWEST_ROUNDS:
+            return cls(top / bottom, {}, 0)
+        return cls(top / bottom, {key: (top - a) / (bottom - b) for key, (a, b) in pairs.items()}, len(pairs) - 1)
+
+    @classmethod
+    def of_repeats(cls, values: Mapping[str, float]) -> "Jackknife":
+        """Their geometric mean, whose interval is then Student's on their logarithms."""
+        others = {key: [value for other, value in values.items() if other != key] for key in values}
+        without: dict[int | str, float] = {key: geometric_mean(rest) for key, rest in others.items() if rest}
+        return cls(geometric_mean(values.values()), without, len(values) - 1)
+
+    @classmethod
+    def of(cls, function: Callable[[Sequence[float]], float], parts: Sequence["Jackknife"]) -> "Jackknife":
+        """A round or a process leaves all parts at once, so noise that they share is neither lost nor counted twice."""
+        units = dict.fromkeys(unit for part in parts for unit in part.without)
+        without = {unit: function([part.without.get(unit, part.value) for part in parts]) for unit in units}
+        degrees = min(part.degrees for part in parts) if len(set(map(type, units))) == 1 else 0
+        return cls(function([part.value for part in parts]), without, degrees)
+
+    @property
+    def interval(self) -> Interval | None:
+        """From the jackknife of the figure's logarithm, with t."""
+        if not self.degrees:
+            return None
+        logs = [math.log(value) for value in self.without.values()]
+        centre = fmean(logs)
+        error = math.sqrt((len(logs) - 1) * fmean((one - centre) ** 2 for one in logs))
+        factor = math.exp(float(special.stdtrit(self.degrees, 1 - _ALPHA / 2)) * error)
+        return (self.value / factor, self.value * factor)
+
+
+def ratio_interval(numerators: Sequence[float], denominators: Sequence[float]) -> Interval | None:
+    """An interval on sum(numerators) / sum(denominators), given one pair per round."""
+    pairs = dict(enumerate(zip(numerators, denominators, strict=True)))
+    return Jackknife.of_ratio(pairs).interval if pairs else None
 
 
 def percentile(values: Sequence[float], percent: int) -> float | None:

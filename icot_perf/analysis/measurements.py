@@ -66,9 +66,11 @@ class Measurement:
         """Whether a speed can be stated."""
         return bool(self.samples) and not self.record.interpreted and len(self.valid_round_ns) >= self.rounds_needed
 
-    def passes(self, sample: Sample) -> int:
-        """As counted in the call, or else as planned."""
-        return len(sample.token_ids) + self.record.hidden_passes if sample.passes is None else sample.passes
+    def passes(self, sample: Sample) -> int | None:
+        """As counted in the call, or else as planned. A user's loop and an adaptive method have no plan."""
+        if sample.passes is not None or self.record.own_loop or self.record.adaptive:
+            return sample.passes
+        return len(sample.token_ids) + self.record.hidden_passes
 
     @property
     def scored(self) -> bool:

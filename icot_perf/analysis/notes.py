@@ -22,7 +22,7 @@ def row_notes(row: Measurement, turns: int) -> Iterator[Note]:
     """`turns` is how many the row's group took."""
     record, turn = row.record, row.turn
     if record.failure is not None:
-        yield Note("failed", f"This row failed and has no figures. {record.failure}")
+        yield Note.advising("failed", "This row failed and has no figures.", record.failure)
         return
     if not turn.finished:
         unproven = record.engine != "hf" and record.parity_after is None
@@ -39,9 +39,9 @@ def row_notes(row: Measurement, turns: int) -> Iterator[Note]:
     if cut_off := sum(
         bool(sample.correct) and is_capped(sample) for sample in row.samples.values() if not record.marker
     ):
-        yield Note(
+        yield Note.advising(
             "cut-off",
-            f"{cut_off} outputs that count as correct were cut off, so what was read may be a step and no answer. "
+            f"{cut_off} outputs that count as correct were cut off, so what was read may be a step and no answer.",
             "Raise the cap, or ask for the answer in \\boxed{} or after a marker.",
         )
     if record.interpreted:
@@ -51,7 +51,9 @@ def row_notes(row: Measurement, turns: int) -> Iterator[Note]:
         yield Note("turns", f"The rows did not fit in memory together, and were measured in {turns} turns.{beside}")
     yield from stop_notes(row)
     yield from (Note("engine", note) for note in record.choice.notes)
-    yield from (Note("notice", notice) for notice in record.notices)
+    for notice in record.notices:
+        finding, _, advice = notice.partition("\n")
+        yield Note.advising("notice", finding, advice)
 
 
 def why_no_ratio(row: Measurement, baseline: Measurement | None) -> str | None:
@@ -63,7 +65,7 @@ def why_no_ratio(row: Measurement, baseline: Measurement | None) -> str | None:
     if baseline.record.failure is not None:
         return "the baseline failed"
     if baseline.record.dtype != row.record.dtype:
-        return f"this row ran in {row.record.dtype} and the baseline in {baseline.record.dtype}; set --dtype"
+        return f"this row ran in {row.record.dtype} and the baseline in {baseline.record.dtype}"
     if not baseline.timed or baseline.samples.keys() != row.samples.keys():
         return "the baseline has no speed on the same examples"
     return None
@@ -78,10 +80,17 @@ def baseline_notes(row: Measurement, baseline: Measurement | None) -> Iterator[N
     if not row.timed:
         return
     if reason := why_no_ratio(row, baseline):
-        yield Note("no-baseline", f"Speed is not normalised: {reason}.")
+        other_dtype = baseline is not None and baseline.record.dtype != row.record.dtype
+        yield Note.advising("no-baseline", f"Speed is not normalised: {reason}.", "Set --dtype." * other_dtype)
     elif baseline is not None:
         for note in stop_notes(baseline):
-            yield Note(note.kind, f"In the baseline, which Speed is divided by, {note.text}")
+            yield note.after("In the baseline, which Speed is divided by, ")
+        if row.record.own_loop != baseline.record.own_loop:
+            yield Note(
+                "other-loop",
+                "This row and the baseline were timed through different generation loops, so Speed includes the "
+                "difference in the loops' overhead.",
+            )
         if (own := row.record.shape) != (other := baseline.record.shape):
             yield Note(
                 "other-shape", f"Speed compares models of different shapes: this is {own}, the baseline {other}."

@@ -26,10 +26,11 @@ def stop_notes(row: Measurement) -> list[Note]:
     for symptom, explain in ((_ran_on, _late_stop), (_gave_no_answer, _early_stop), (_too_long, _long_baseline)):
         affected = [sample for sample in samples if symptom(row, sample)]
         if 2 * len(affected) > len(samples):
-            return [Note("stop-rule", (_misfit if _keeps_its_format(row, symptom) else explain)(row, affected))]
+            return [(_misfit if _keeps_its_format(row, symptom) else explain)(row, affected)]
     if capped := sum(map(is_capped, samples)):
-        limit = f"{_setting(row, 'max_new_tokens')}, which is {row.record.max_new_tokens}, or at the context's end"
-        return [Note("capped", f"{capped} of {len(samples)} outputs were cut off at {limit}.")]
+        limit = f"the cap of {row.record.max_new_tokens} tokens or at the context's end"
+        finding = f"{capped} of {len(samples)} outputs were cut off at {limit}."
+        return [Note.advising("capped", finding, f"The cap is {_setting(row, 'max_new_tokens')}.")]
     return []
 
 
@@ -41,14 +42,14 @@ def _keeps_its_format(row: Measurement, symptom: Callable[[Measurement, Sample],
     return formed >= _FORMED_SHARE * len(row.samples)
 
 
-def _misfit(row: Measurement, affected: Sequence[Sample]) -> str:
+def _misfit(row: Measurement, affected: Sequence[Sample]) -> Note:
     if not _most(affected, is_capped):
         return _warning(row, affected, "do not have the form of an answer", f"{_FAILS}, since its other outputs do")
     cause = f"{_setting(row, 'max_new_tokens')} is too low, or {_FAILS}, since its other outputs end as they should"
     return _warning(row, affected, "were cut off", cause)
 
 
-def _late_stop(row: Measurement, late: Sequence[Sample]) -> str:
+def _late_stop(row: Measurement, late: Sequence[Sample]) -> Note:
     record = row.record
     if record.timing_only:
         cause = f"{_setting(row, 'max_new_tokens')} is {record.max_new_tokens}: raise it, or leave it out"
@@ -59,7 +60,9 @@ def _late_stop(row: Measurement, late: Sequence[Sample]) -> str:
         symptom = "ran to the end of the model's context"
     else:
         symptom = f"ran to the cap of {record.max_new_tokens} tokens"
-    if _most(late, lambda sample: _passed_closing_eos(sample, record.eos_id)):
+    if not record.own_loop and _most(
+        late, lambda one: one.stop_reason != "stop" and _passed_closing_eos(one, record.eos_id)
+    ):
         remedy = "1" if record.eos_count == 2 else "a lower one"
         cause = f"{_setting(row, 'eos_count')} is {record.eos_count}, and the model ends sooner: try {remedy}"
     elif _most(late, lambda sample: sample.past_answer or sample.stop_reason == "context"):
@@ -69,13 +72,16 @@ def _late_stop(row: Measurement, late: Sequence[Sample]) -> str:
     return _warning(row, late, symptom, cause)
 
 
-def _early_stop(row: Measurement, early: Sequence[Sample]) -> str:
+def _early_stop(row: Measurement, early: Sequence[Sample]) -> Note:
     record = row.record
     one_more = (
         f"{_setting(row, 'eos_count')} is {record.eos_count}, and the answer follows that EOS: "
         f"try {record.eos_count + 1}"
     )
-    if _most(early, lambda sample: not sample.text.strip()):
+    if record.own_loop or _most(early, lambda sample: sample.stop_reason == "stop"):
+        ender = "the method's own loop" if record.own_loop else "a stop string"
+        cause = f"{ender} ends the output too soon, or {_wrong_prompt(row)}"
+    elif _most(early, lambda sample: not sample.text.strip()):
         # No format has more than two EOS, so past one a higher count would only let an empty output go on.
         cause = one_more if record.eos_count == 1 else f"{_FAILS}, or {_wrong_prompt(row)}"
     elif _most(early, lambda sample: record.marker not in sample.text):
@@ -87,7 +93,7 @@ def _early_stop(row: Measurement, early: Sequence[Sample]) -> str:
     return _warning(row, early, "stopped before any answer", cause)
 
 
-def _long_baseline(row: Measurement, long: Sequence[Sample]) -> str:
+def _long_baseline(row: Measurement, long: Sequence[Sample]) -> Note:
     symptom = f"are over twice as long as the gold outputs, which have {row.record.gold_tokens:.0f} tokens"
     return _warning(row, long, symptom, "the checkpoint (--baseline) writes out its steps, and is no No-CoT model")
 
@@ -105,9 +111,10 @@ def _passed_closing_eos(sample: Sample, eos_id: int) -> bool:
     return 0 < earlier.index(eos_id) < len(earlier) / 2
 
 
-def _warning(row: Measurement, affected: Sequence[Sample], symptom: str, cause: str) -> str:
+def _warning(row: Measurement, affected: Sequence[Sample], symptom: str, cause: str) -> Note:
     count = f"{len(affected)} of {len(row.samples)}"
-    return f"{count} outputs {symptom}, so the speed may be far off. Likely cause: {cause}."
+    finding = f"{count} outputs {symptom}, so the speed may be far off."
+    return Note.advising("stop-rule", finding, f"Likely cause: {cause}.")
 
 
 def _wrong_prompt(row: Measurement) -> str:
@@ -127,7 +134,7 @@ def _ran_on(row: Measurement, sample: Sample) -> bool:
 def _gave_no_answer(row: Measurement, sample: Sample) -> bool:
     """Without the marker, the numeric rule reads some number of a chain as the answer."""
     unmarked = not sample.correct and row.record.marker not in sample.text
-    return sample.stop_reason == "eos" and (not sample.answer or unmarked)
+    return sample.stop_reason in ("eos", "stop") and (not sample.answer or unmarked)
 
 
 def _too_long(row: Measurement, sample: Sample) -> bool:

@@ -2,18 +2,25 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from statistics import fmean, median_low
+from statistics import median_low
 
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from icot_perf.analysis.condition_notes import condition_notes
-from icot_perf.analysis.estimates import paired_p_value, percentile, ratio_interval, wilson_interval
+from icot_perf.analysis.estimates import Jackknife, paired_p_value, percentile, wilson_interval
 from icot_perf.analysis.measurements import Measurement, Place, counted, measurements
+from icot_perf.analysis.merging import Part
+from icot_perf.analysis.methods_paragraph import methods_paragraph
 from icot_perf.analysis.notes import baseline_notes, row_notes, why_no_ratio
-from icot_perf.analysis.results import Conditions, Report, Result
-from icot_perf.analysis.stop_rules import is_capped
+from icot_perf.analysis.pooling import pool
+from icot_perf.analysis.repeats import repeats
+from icot_perf.analysis.results import Conditions, Pooled, Report, Result
+from icot_perf.analysis.stop_rules import is_capped, stop_notes
+from icot_perf.analysis.work import with_phases, with_work
 from icot_perf.records.conditions import Environment
+from icot_perf.records.presentation import Presentation, Quoted
 from icot_perf.records.runs import Run, Sample
+from icot_perf.records.study import Row
 
 __all__ = ["summarize"]
 
@@ -24,14 +31,32 @@ _LIBRARIES = ("icot-perf", "torch", "transformers", "triton", "cuda")
 
 def summarize(runs: Sequence[Run]) -> Report:
     """One `Result` for each row on each engine, run by run, in the order of each run's study."""
-    return Report(
+    found = {run.folder: list(_results(run)) for run in runs}
+    presentation = _joined([run.manifest.study.presentation for run in runs])
+    parts = ([part for run in alike for _, part in found[run.folder]] for alike in repeats(runs))
+    report = Report(
         runs=tuple(run.folder for run in runs),
         finished=all(run.manifest.finished for run in runs),
-        rows=tuple(result for run in runs for result in _results(run)),
+        rows=tuple(result for run in runs for result, _ in found[run.folder]),
+        pooled=pool(parts, presentation.averages),
+        presentation=presentation,
+    )
+    return replace(report, methods=methods_paragraph(report, runs))
+
+
+def _joined(presentations: Sequence[Presentation]) -> Presentation:
+    """Where two define the same thing, the later one holds."""
+    quoted: dict[tuple[str, str], dict[str, int | float]] = defaultdict(dict)
+    for row in (row for one in presentations for row in one.quoted):
+        quoted[row.label, row.citation] |= row.accuracy_percent
+    return Presentation(
+        {label: tasks for one in presentations for label, tasks in one.averages.items()},
+        {label: wording for one in presentations for label, wording in one.labels.items()},
+        tuple(Quoted(*names, figures) for names, figures in quoted.items()),
     )
 
 
-def _results(run: Run) -> Iterator[Result]:
+def _results(run: Run) -> Iterator[tuple[Result, Part]]:
     groups: dict[tuple[str, str], _Group] = defaultdict(lambda: defaultdict(list))
     for row in (every := measurements(run)):
         groups[row.turn.group, row.turn.task][row.record.label, row.record.engine].append(row)
@@ -41,18 +66,21 @@ def _results(run: Run) -> Iterator[Result]:
         turns = len({row.turn_index for rows in group.values() for row in rows})
         # Turns follow the study's groups, but not its rows: the baseline is in the first turn wherever it is listed.
         places = {row.label: place for place, row in enumerate(planned.get(name, ()))}
-        series = {row.label: row.series for row in planned.get(name, ())}
+        asked = {row.label: row for row in planned.get(name, ())}
         for key in sorted(group, key=lambda key: places.get(key[0], len(places))):
-            yield replace(_result(run, standing[Place(*name, *key)], group, turns), series=series.get(key[0]))
+            row, given = standing[Place(*name, *key)], asked.get(key[0], Row(key[0], ""))
+            baseline = _in_turn(group.get((row.turn.baseline or "", row.record.engine), ()), row.turn_index)
+            result = replace(_result(run, row, baseline, group, turns), series=given.series, sweep=given.sweep)
+            alone = Pooled(**asdict(result), average_over=given.average_over, members=key[:1], runs=(run.folder,))
+            yield result, Part(alone, _speed(row, baseline), given.line, tuple(stop_notes(row)))
 
 
 def _in_turn(rows: Iterable[Measurement], turn_index: int) -> Measurement | None:
     return next((row for row in rows if row.turn_index == turn_index), None)
 
 
-def _result(run: Run, row: Measurement, group: _Group, turns: int) -> Result:
+def _result(run: Run, row: Measurement, baseline: Measurement | None, group: _Group, turns: int) -> Result:
     turn, record = row.turn, row.record
-    baseline = _in_turn(group.get((turn.baseline or "", record.engine), ()), row.turn_index)
     notes = [*row_notes(row, turns), *baseline_notes(row, baseline), *condition_notes(row, run.manifest)]
     result = Result(
         run=run.folder,
@@ -72,11 +100,11 @@ def _result(run: Run, row: Measurement, group: _Group, turns: int) -> Result:
         notes=tuple(dict.fromkeys(notes)),
     )
     if row.samples:
-        result = _with_work(result, row)
+        result = with_work(result, row)
     if row.scored:
         result = _with_accuracy(result, row, baseline)
     if row.timed:
-        result = _with_speed(result, row, baseline)
+        result = with_phases(_with_speed(result, row, baseline), row)
     if row.samples and record.engine != "hf":
         result = _with_reference(result, row, group.get((record.label, "hf"), []))
     return result
@@ -105,17 +133,6 @@ def _conditions(row: Measurement, environment: Environment) -> Conditions:
 def _median(values: Iterable[int | None]) -> int | None:
     known = [value for value in values if value is not None]
     return median_low(known) if known else None
-
-
-def _with_work(result: Result, row: Measurement) -> Result:
-    tokens = fmean(len(sample.token_ids) for sample in row.samples.values())
-    return replace(
-        result,
-        prompt_tokens_per_example=fmean(len(sample.prompt_ids) for sample in row.samples.values()),
-        tokens_per_example=tokens,
-        passes_per_example=fmean(map(row.passes, row.samples.values())),
-        joules_per_example=None if row.record.interpreted else row.record.joules_per_example,
-    )
 
 
 def _with_accuracy(result: Result, row: Measurement, baseline: Measurement | None) -> Result:
@@ -149,16 +166,20 @@ def _with_speed(result: Result, row: Measurement, baseline: Measurement | None) 
     result = replace(
         result,
         examples_per_s=len(latencies_ms) * 1e9 / sum(row.valid_round_ns.values()),
+        latency_mean_ms=sum(row.valid_round_ns.values()) / 1e6 / len(latencies_ms),
         latency_p50_ms=percentile(latencies_ms, 50),
         latency_p90_ms=percentile(latencies_ms, 90),
         latency_p99_ms=percentile(latencies_ms, 99),
     )
-    if baseline is None or why_no_ratio(row, baseline):
+    if (speed := _speed(row, baseline)) is None:
         return result
-    own_ns = list(row.valid_round_ns.values())
-    baseline_ns = [baseline.valid_round_ns[index] for index in row.valid_round_ns]
-    interval = None if row.is_baseline else ratio_interval(baseline_ns, own_ns)
-    return replace(result, speed_normalized=sum(baseline_ns) / sum(own_ns), speed_interval=interval)
+    return replace(result, speed_normalized=speed.value, speed_interval=None if row.is_baseline else speed.interval)
+
+
+def _speed(row: Measurement, baseline: Measurement | None) -> Jackknife | None:
+    if not row.timed or baseline is None or why_no_ratio(row, baseline):
+        return None
+    return Jackknife.of_ratio({key: (baseline.valid_round_ns[key], ns) for key, ns in row.valid_round_ns.items()})
 
 
 def _with_reference(result: Result, row: Measurement, on_hf: Sequence[Measurement]) -> Result:

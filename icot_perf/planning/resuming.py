@@ -47,7 +47,11 @@ def check_study(folder: Path, stored: Study, study: Study) -> None:
 
 
 def as_stored(study: Study, stored: Study) -> Study:
-    """With what format 1 stored: PDL off where the setting is left out, and no swept values."""
+    """With the stored presentation, which may change freely, and with what format 1 stored.
+
+    That is PDL off where the setting is left out, and no swept values.
+    """
+    study = study.presented_as(stored)
     if study.settings.pdl is None and stored.settings.pdl is False:
         study = replace(study, settings=replace(study.settings, pdl=False))
     if not any(row.sweep for group in stored.groups for row in group.rows):

@@ -3,8 +3,10 @@
 from typing import Annotated, Literal
 
 from msgspec import Meta
+from msgspec.structs import replace
 
 from icot_perf.records import Record
+from icot_perf.records.presentation import Label, Presentation
 
 Dtype = Literal["float32", "bfloat16", "float16"]
 Rule = str  # one of `tasks.rules.RULES`, or FILE.py:FUNCTION
@@ -12,7 +14,6 @@ Count = Annotated[int, Meta(ge=1, le=1_000_000)]
 Value = bool | int | float | str
 # Of a row; only some methods take them.
 METHOD_SETTINGS = ("latents", "lora_alpha", "pause_token", "system", "shots", "shot_count")
-Label = Annotated[str, Meta(min_length=1, max_length=200)]
 
 
 class Row(Record):
@@ -33,6 +34,8 @@ class Row(Record):
     pause_token: str | int | None = None
     series: str | None = None  # shared by the rows of one sweep, which a figure joins into a curve
     sweep: dict[str, Value] = {}  # noqa: RUF012 (the row's value of each swept key; format 1 did not record them)
+    average_over: str | None = None  # a swept key, over whose values a table gives one line
+    line: str | None = None  # the label of that line
     settings: dict[str, Value] = {}  # noqa: RUF012 (those that the method declares)
     model_class: str | None = None  # FILE.py:CLASS or MODULE:CLASS
     system: str | None = None
@@ -77,3 +80,18 @@ class Settings(Record):
 class Study(Record):
     settings: Settings
     groups: tuple[Group, ...]
+    presentation: Presentation = Presentation()
+
+    def presented_as(self, other: "Study") -> "Study":
+        """With all that only says how results are shown taken from `other`."""
+        theirs = {(group.label, group.task, row.label): row for group in other.groups for row in group.rows}
+
+        def shown(group: Group, row: Row) -> Row:
+            like = theirs.get((group.label, group.task, row.label), Row(row.label, row.model))
+            return replace(row, average_over=like.average_over, line=like.line)
+
+        groups = tuple(replace(group, rows=tuple(shown(group, row) for row in group.rows)) for group in self.groups)
+        return Study(self.settings, groups, other.presentation)
+
+    def unpresented(self) -> "Study":
+        return self.presented_as(Study(self.settings, ()))

@@ -3,12 +3,14 @@
 import csv
 import io
 import json
+from collections.abc import Iterator
 
 import msgspec
 from msgspec.structs import asdict
 
-from icot_perf.analysis.results import Conditions, Report, Result
+from icot_perf.analysis.results import Conditions, Pooled, Report, Result
 from icot_perf.rendering.conditions import with_table_notes
+from icot_perf.rendering.quoted import quoted_figures, quoted_note
 from icot_perf.text import printable
 
 _SPREAD = {
@@ -17,7 +19,8 @@ _SPREAD = {
     "speed_interval": ("speed_low", "speed_high"),
     "notes": ("note_kinds", "notes"),
 }
-_CSV_COLUMNS = [name for field in Result.__struct_fields__ for name in _SPREAD.get(field, (field,))]
+_FIELDS = (*Pooled.__struct_fields__, "source", "shown_label")
+_CSV_COLUMNS = [name for field in _FIELDS for name in _SPREAD.get(field, (field,))]
 
 
 def to_json(report: Report) -> str:
@@ -26,19 +29,36 @@ def to_json(report: Report) -> str:
 
 
 def to_csv(report: Report) -> str:
-    """A line for each result. A figure that cannot be stated is an empty cell."""
+    """A line for each result, then those that a study's presentation adds. An unstated figure is an empty cell."""
     file = io.StringIO()
     writer = csv.writer(file, lineterminator="\n")
     writer.writerow(_CSV_COLUMNS)
-    for row in with_table_notes(report).rows:
-        values = asdict(row) | asdict(row.conditions)
-        for field in ("accuracy_interval", "speed_interval"):
-            values.update(zip(_SPREAD[field], values[field] or (None, None), strict=True))
-        values["software"] = "; ".join(row.conditions.software)
-        values["note_kinds"] = " ".join(dict.fromkeys(note.kind for note in row.notes))
-        values["notes"] = " ".join(note.text for note in row.notes)
-        writer.writerow(_inert(values[name]) for name in _CSV_COLUMNS)
+    # Processes alone add no line: a program that reads a line for each process would count it as one more.
+    pooled = report.pooled if any(line.average_over or line.tasks for line in report.pooled) or report.gain_over else ()
+    for values in (*map(_values, (*with_table_notes(report).rows, *pooled)), *_quoted(report)):
+        values["shown_label"] = report.presentation.text(str(values["label"]))
+        writer.writerow(_inert(values.get(name)) for name in _CSV_COLUMNS)
     return file.getvalue()
+
+
+def _values(row: Result) -> dict[str, object]:
+    values = asdict(row) | asdict(row.conditions)
+    for field in ("accuracy_interval", "speed_interval"):
+        values.update(zip(_SPREAD[field], values[field] or (None, None), strict=True))
+    values |= {field: "; ".join(values.get(field, ())) for field in ("software", "members", "runs", "tasks")}
+    return values | {
+        "sweep": "; ".join(f"{key}={value}" for key, value in row.sweep.items()),
+        "note_kinds": " ".join(dict.fromkeys(note.kind for note in row.notes)),
+        "notes": " ".join(note.text for note in row.notes),
+        "source": "pooled" if isinstance(row, Pooled) else "measured",
+    }
+
+
+def _quoted(report: Report) -> Iterator[dict[str, object]]:
+    for row in report.presentation.quoted:
+        for task, percent in quoted_figures(row, report.presentation).items():
+            note = {"source": "quoted", "note_kinds": "quoted", "notes": quoted_note(row, task)}
+            yield {"label": row.label, "task": task, "accuracy": float(percent.scaleb(-2)), **note}
 
 
 def _inert(value: object) -> object:

@@ -2,7 +2,7 @@
 
 import io
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -10,11 +10,16 @@ from typing import Any, NamedTuple
 import matplotlib.style
 from matplotlib.figure import Figure
 
-from icot_perf.analysis.results import Result
+from icot_perf.analysis.results import Report, Result
 from icot_perf.analysis.validity import attempts
 from icot_perf.records.runs import Run
+from icot_perf.records.sweeps import swept_label
 from icot_perf.rendering import plots
-from icot_perf.rendering.evidence import Evidence
+from icot_perf.rendering.columns import ACCURACY, PERCENT, Column
+from icot_perf.rendering.drawing import Series
+from icot_perf.rendering.evidence import gather
+from icot_perf.rendering.footnotes import noted_lines
+from icot_perf.rendering.sweep_plot import against_setting
 
 FILE_TYPES = ("pdf", "svg", "png")
 
@@ -58,36 +63,23 @@ class Picture(NamedTuple):
 class _Kind(NamedTuple):
     name: str
     description: str
-    plot: Callable[[str, Sequence[plots.Series]], Figure]
-    takes: Callable[[Result], bool]
+    plot: Callable[[str, Sequence[Series]], Figure]
+    lines: Sequence[Result]
 
 
-_KINDS = (
-    _Kind(
-        "accuracy-speed",
-        "Accuracy against speed, with 95% intervals",
-        plots.accuracy_against_speed,
-        lambda row: row.accuracy is not None and row.speed_normalized is not None,
-    ),
-    _Kind(
-        "latency",
-        "The share of examples that took at most this long, in valid rounds",
-        plots.latency_distributions,
-        lambda row: row.examples_per_s is not None,
-    ),
-    _Kind(
-        "latency-tokens",
-        f"Latency against tokens generated, with each row's mean and up to {plots.MOST_POINTS} of its examples",
-        plots.latency_against_tokens,
-        lambda row: row.examples_per_s is not None,
-    ),
-)
+class _Looks(dict[tuple[str, int], int]):
+    """By a label, and by how often the figure already has it."""
+
+    def __missing__(self, key: tuple[str, int]) -> int:
+        return self.setdefault(key, len(self))
 
 
-def pictures(evidence: Sequence[Evidence], runs: Sequence[Run]) -> list[Picture]:
-    """Three for each task of each group on each engine, and one for each run; none that would be empty."""
+def pictures(report: Report, runs: Sequence[Run], percent: bool = False) -> list[Picture]:
+    """Those of each sweep, of each task of each group on each engine, and of each run; none that would be empty."""
+    lines, accuracy, looks = noted_lines(report), PERCENT if percent else ACCURACY, _Looks()
     named: dict[str, Picture] = {}
-    for picture in (*_of_results(evidence), *_of_runs(runs)):
+    of_tasks = _of_tasks(report, _kinds(report, runs, lines, accuracy), looks)
+    for picture in (*_of_sweeps(report, lines, accuracy, looks), *of_tasks, *_of_runs(runs)):
         stem = re.sub("[^a-z0-9]+", "-", picture.name.lower().replace("×", "x"))[:100].strip("-")
         names = (stem, *(f"{stem}-{number}" for number in range(2, len(named) + 2)))
         name = next(name for name in names if name not in named)
@@ -95,20 +87,77 @@ def pictures(evidence: Sequence[Evidence], runs: Sequence[Run]) -> list[Picture]
     return list(named.values())
 
 
-def _of_results(evidence: Sequence[Evidence]) -> Iterator[Picture]:
-    looks: dict[tuple[str, int], int] = {}
-    subjects: dict[tuple[str, str, str], list[plots.Series]] = defaultdict(list)
-    for one in evidence:
-        row = one.result
-        series = subjects[row.group, row.task, row.engine]
-        repeat = sum(other.evidence.result.label == row.label for other in series)
-        series.append(plots.Series(one, looks.setdefault((row.label, repeat), len(looks))))
-    for (group, task, engine), series in subjects.items():
-        title = ", ".join(filter(None, (group, task, f"engine {engine}")))
-        for kind in _KINDS:
-            if taken := [one for one in series if kind.takes(one.evidence.result)]:
-                name = f"{kind.name} {group} {task} {engine}"
-                yield Picture(name, f"{kind.description}: {title}.", partial(kind.plot, title, taken))
+def _kinds(report: Report, runs: Sequence[Run], lines: Sequence[Result], accuracy: Column) -> list[_Kind]:
+    """The first two draw the table's lines. The others draw single calls, and so the rows as measured."""
+    timed = {row: found.valid_samples for row, found in gather(report, runs) if row.examples_per_s is not None}
+    return [
+        _Kind(
+            "accuracy-speed",
+            "Accuracy against speed",
+            partial(plots.accuracy_against_speed, accuracy),
+            [line for line in lines if line.accuracy is not None and line.speed_normalized is not None],
+        ),
+        _Kind(
+            "phases",
+            "Where an example's time goes, from a short probe after the timed calls",
+            plots.phase_bars,
+            [line for line in lines if line.thought_and_answer_ms is not None],
+        ),
+        _Kind(
+            "latency",
+            "The share of examples that took at most this long, in valid rounds",
+            partial(plots.latency_distributions, timed.__getitem__),
+            list(timed),
+        ),
+        _Kind(
+            "latency-tokens",
+            f"Latency against tokens generated, with each row's mean and up to {plots.MOST_POINTS} of its examples",
+            partial(plots.latency_against_tokens, timed.__getitem__),
+            list(timed),
+        ),
+    ]
+
+
+def _of_tasks(report: Report, kinds: Sequence[_Kind], looks: _Looks) -> Iterator[Picture]:
+    text = report.presentation.text
+    for kind in kinds:
+        subjects: dict[tuple[str, str, str], list[Series]] = defaultdict(list)
+        for line in kind.lines:
+            series = subjects[line.group, line.task, line.engine]
+            repeat = sum(other.lines[0].label == line.label for other in series)
+            series.append(Series(text(line.label), [line], looks[line.label, repeat]))
+        for (group, task, engine), series in subjects.items():
+            title = ", ".join(filter(None, (text(group), text(task), f"engine {engine}")))
+            name = f"{kind.name} {group} {task} {engine}"
+            yield Picture(name, f"{kind.description}: {title}.", partial(kind.plot, title, series))
+
+
+def _of_sweeps(report: Report, lines: Sequence[Result], accuracy: Column, looks: _Looks) -> Iterator[Picture]:
+    text = report.presentation.text
+    stated = [line for line in lines if line.accuracy is not None or line.speed_normalized is not None]
+    for group, engine, key in dict.fromkeys((line.group, line.engine, key) for line in stated for key in line.sweep):
+        block = [line for line in lines if (line.group, line.engine) == (group, engine)]
+        if len({line.sweep[key] for line in block if key in line.sweep}) < 2:
+            continue
+        tasks = {line.task: text(line.task) for line in block if key in line.sweep}
+        curves: dict[tuple[str, int], list[Result]] = defaultdict(list)
+        seen: Counter[tuple[str, str]] = Counter()  # a second run of a row is a curve of its own
+        for line in (line for line in block if line.task in tasks):
+            name = text(line.label)
+            if key in line.sweep:
+                others = {other: value for other, value in line.sweep.items() if other != key}
+                name = swept_label(text(line.series or ""), others, _unsaid(line, key))
+            curves[name, seen[line.label, line.task]].append(line)
+            seen[line.label, line.task] += 1
+        series = [Series(name, own, looks[name, repeat]) for (name, repeat), own in curves.items()]
+        title = ", ".join(filter(None, (text(group), f"engine {engine}")))
+        draw = partial(against_setting, accuracy, key, tasks, title, series)
+        yield Picture(f"sweep {key} {group} {engine}", f"Accuracy and speed against {key}: {title}.", draw)
+
+
+def _unsaid(line: Result, key: str) -> dict[str, str]:
+    """A curve's name shows the key that varies along it, and any that is averaged over, in place of a value."""
+    return {name: name for name in (key, line.get("average_over")) if name}
 
 
 def _of_runs(runs: Sequence[Run]) -> Iterator[Picture]:

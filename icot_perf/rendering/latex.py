@@ -1,7 +1,8 @@
 """The table as a float for \\input, needing only booktabs.
 
 Without graphicx nothing can be scaled, so the width is estimated here: first the type shrinks, then tasks move to a
-further tabular below. A float cannot break across pages, so what would run off the page goes into another.
+further tabular below. In a two-column paper, a table too wide for one column spans both.
+A float cannot break across pages, so what would run off the page goes into another.
 """
 
 import math
@@ -12,7 +13,8 @@ from operator import itemgetter
 from typing import NamedTuple
 
 from icot_perf.rendering.latex_text import escape, spelled
-from icot_perf.rendering.table import Block, Cell, Line, Table
+from icot_perf.rendering.names import Name
+from icot_perf.rendering.table import Block, Line, Table
 
 ARTICLE_WIDTH_PT = 345.0  # \textwidth of the article class, narrower than that of the usual conference styles
 
@@ -33,10 +35,15 @@ class _Band(NamedTuple):
     columns: Sequence[int]
 
 
-_Float = list[tuple[_Band, str, Line]]  # each line with its band and its block's heading
+_Float = list[tuple[_Band, Name, Line]]  # each line with its band and its block's heading
 
 _CAPTION, _NOTE, _INTERVAL = _Style("", 10, 12), _Style(r"\footnotesize", 8.5, 9.5), _Style(r"\scriptsize", 8, 8)
 _STYLES = (_Style(r"\small", 9.25, 11, tabcolsep_pt=4), _NOTE._replace(tabcolsep_pt=2))
+_SPANNING = r"""\begingroup % If a column is too narrow for it, the table spans the page.
+\ifdim\columnwidth<\textwidth \ifdim\columnwidth<WIDTHpt
+\expandafter\let\expandafter\table\csname table*\endcsname
+\expandafter\let\expandafter\endtable\csname endtable*\endcsname
+\fi\fi"""
 _CONTINUED = "Continued."
 _PAGE_HEIGHT_PT = 550  # \textheight of the article class
 _NAME_SHARE = 0.35  # of the width; a label or a task's name that needs more is wrapped
@@ -46,13 +53,14 @@ def to_latex(table: Table, name: str = "results", width_pt: float = ARTICLE_WIDT
     """`name` makes the float's \\label, and `width_pt` is the \\linewidth to fit."""
     layouts = [_Layout(table, style, width_pt) for style in _STYLES]
     layout = min(layouts, key=lambda layout: (len(layout.bands()), len(layout.floats())))
-    lines = [r"% Needs \usepackage{booktabs}."]
+    needed_pt = max(map(layout.band_width_pt, layout.bands()), default=0)
+    lines = [r"% Needs \usepackage{booktabs}.", *_SPANNING.replace("WIDTH", f"{needed_pt:.0f}").splitlines()]
     for index, content in enumerate(layout.floats()):
         caption = rf"\caption{{{escape(table.caption)}}}\label{{tab:{re.sub('[^A-Za-z0-9]+', '-', name)}}}"
         lines += layout.source(
             content, rf"\addtocounter{{table}}{{-1}}\caption[]{{{_CONTINUED}}}" if index else caption
         )
-    return "\n".join(lines) + "\n"
+    return "\n".join([*lines, r"\endgroup"]) + "\n"
 
 
 class _Layout(NamedTuple):
@@ -65,7 +73,9 @@ class _Layout(NamedTuple):
         tasks, columns = range(len(self.table.tasks)), range(len(self.table.columns))
         plans = [[_Band(some, columns) for some in parts] for parts in _partitions(tasks)]
         plans += [[_Band([task], some) for task in tasks for some in parts] for parts in _partitions(columns)]
-        return next((plan for plan in plans if max(map(self._width_pt, plan), default=0) <= self.width_pt), plans[-1])
+        return next(
+            (plan for plan in plans if max(map(self.band_width_pt, plan), default=0) <= self.width_pt), plans[-1]
+        )
 
     def floats(self) -> list[_Float]:
         """A block stays in one float unless it is too tall for any."""
@@ -86,6 +96,7 @@ class _Layout(NamedTuple):
     def source(self, content: _Float, caption: str) -> Iterator[str]:
         yield from (r"\begin{table}[htbp]", r"\centering", caption)
         yield rf"{self.style.size}\setlength{{\tabcolsep}}{{{self.style.tabcolsep_pt:g}pt}}"
+        yield r"\renewcommand{\bfdefault}{b}% bold digits as wide as the others"
         for band, blocks in _tabulars(content):
             yield r"\par\medskip"
             yield from self._tabular(band, blocks)
@@ -97,6 +108,9 @@ class _Layout(NamedTuple):
     def _notes(self, content: _Float) -> dict[str, str]:
         entries = [self.table.entry(line, task) for band, _, line in content for task in band.tasks]
         marks = {mark for entry in entries for mark in entry.marks.split(",")}
+        marks |= {
+            mark for band, _, _ in content for task in band.tasks for mark in self.table.task_marks[task].split(",")
+        }
         return {mark: text for mark, text in self.table.notes.items() if mark in marks}
 
     def _height_pt(self, content: _Float, caption: str) -> float:
@@ -110,31 +124,53 @@ class _Layout(NamedTuple):
         for band, blocks in _tabulars(content):
             total += 30 + max(text_pt(self.table.tasks[task], name_pt) for task in band.tasks)
             for block in blocks:
-                total += 5 + text_pt(block.heading, self._width_pt(band))
+                total += 5 + text_pt(block.heading, self.band_width_pt(band))
                 for line in block.lines:
                     cells = [self.table.entry(line, task).cells[c] for task in band.tasks for c in band.columns]
                     total += text_pt(line.label, name_pt) + (self.style.line_pt - 1) * any(c.interval for c in cells)
         return total
 
     def _tabular(self, band: _Band, blocks: Sequence[Block]) -> Iterator[str]:
-        span = len(band.columns)
-        yield rf"\begin{{tabular}}{{@{{}}l{'c' * span * len(band.tasks)}@{{}}}}"
-        yield r"\toprule"
-        titles = [self._name(self.table.tasks[task], r"\centering") for task in band.tasks]
-        yield _row(["", *(rf"\multicolumn{{{span}}}{{c}}{{{title}}}" for title in titles)])
-        firsts = range(2, 2 + span * len(band.tasks), span)
-        yield " ".join(rf"\cmidrule(l{{2pt}}r{{2pt}}){{{first}-{first + span - 1}}}" for first in firsts)
-        yield _row(["Method", *[escape(self.table.columns[column]) for column in band.columns] * len(band.tasks)])
+        """Figures are set right, and marks have a column of their own, so that decimal points are in line."""
+        columns, titles, rules, headings = "", [""], [], ["Method"]
+        for task in band.tasks:
+            marked = self._is_marked(task)
+            span, first = len(band.columns) + marked, len(headings) + 1
+            title = self._name(self.table.tasks[task], r"\centering") + _raised(self.table.task_marks[task])
+            columns += "r" * len(band.columns) + "@{}l" * marked
+            titles.append(rf"\multicolumn{{{span}}}{{c}}{{{title}}}")
+            rules.append(rf"\cmidrule(l{{2pt}}r{{2pt}}){{{first}-{first + span - 1}}}")
+            headings += [self._heading(task, column) for column in band.columns] + [""] * marked
+        yield from (
+            rf"\begin{{tabular}}{{@{{}}l{columns}}}",
+            r"\toprule",
+            _row(titles),
+            " ".join(rules),
+            _row(headings),
+        )
         for block in blocks:
             yield from self._block(block, band)
         yield r"\bottomrule"
         yield r"\end{tabular}"
 
+    def _is_marked(self, task: int) -> bool:
+        return any(entry.marks for entry in self.table.entries(task))
+
+    def _heading(self, task: int, column: int) -> str:
+        """Over figures with an sd, it stands in the middle."""
+        heading = escape(self.table.columns[column])
+        return (
+            rf"\hfill {heading}\hfill\null"
+            if any(one.cells[column].sd for one in self.table.entries(task))
+            else heading
+        )
+
     def _block(self, block: Block, band: _Band) -> Iterator[str]:
         yield r"\midrule"
         if block.heading:
-            heading = self._name(block.heading, r"\raggedright", room_pt=self._width_pt(band))
-            yield _row([rf"\multicolumn{{{1 + len(band.columns) * len(band.tasks)}}}{{@{{}}l}}{{\itshape {heading}}}"])
+            heading = self._name(block.heading, r"\raggedright", room_pt=self.band_width_pt(band))
+            span = 1 + sum(len(band.columns) + self._is_marked(task) for task in band.tasks)
+            yield _row([rf"\multicolumn{{{span}}}{{@{{}}l}}{{\itshape {heading}}}"])
         for line in block.lines:
             yield from self._line(line, band)
 
@@ -143,36 +179,49 @@ class _Layout(NamedTuple):
         for task in band.tasks:
             entry = self.table.entry(line, task)
             cells = [entry.cells[column] for column in band.columns]
-            figures += map(_figure, cells)
-            figures[-1] += entry.marks and rf"\textsuperscript{{{entry.marks}}}"
+            figures += [self._figure(line, task, column) for column in band.columns]
             intervals += [cell.interval and f"{{{_INTERVAL.size} {_dashed(cell.interval)}}}" for cell in cells]
+            if self._is_marked(task):
+                figures.append(_raised(entry.marks))
+                intervals.append("")
         if any(intervals):
             yield _row(figures) + "[-2pt]"
             yield _row(intervals) + "[1pt]"
         else:
             yield _row(figures)
 
-    def _name(self, text: str, alignment: str, room_pt: float | None = None) -> str:
+    def _figure(self, line: Line, task: int, column: int) -> str:
+        cell = self.table.entry(line, task).cells[column]
+        digits, sd = (unseen and rf"\phantom{{{unseen}}}" for unseen in self.table.padding(cell, task, column))
+        figure = re.sub(r"^([+-])", r"$\1$", cell.text)
+        spread = cell.sd + sd and f"{{{_INTERVAL.size} {cell.sd}{sd}}}".replace("±", r"$\pm$")
+        return (rf"\textbf{{{figure}}}" if cell.best else _dashed(figure)) + digits + spread
+
+    def _name(self, text: Name, alignment: str, room_pt: float | None = None) -> str:
         room_pt = room_pt or _NAME_SHARE * self.width_pt
         if _ems(text) * self.style.em_pt <= room_pt:
-            return escape(text)
-        return rf"\parbox[b]{{{room_pt:.0f}pt}}{{{alignment}\strut {escape(text)}}}"
+            return text.latex
+        return rf"\parbox[b]{{{room_pt:.0f}pt}}{{{alignment}\strut {text.latex}}}"
 
-    def _width_pt(self, band: _Band) -> float:
+    def band_width_pt(self, band: _Band) -> float:
         style, most_pt = self.style, _NAME_SHARE * self.width_pt
         lines = [line for block in self.table.blocks_under(band.tasks) for line in block.lines]
-        total = min(most_pt, max(_ems(text) for text in ["Method", *(line.label for line in lines)]) * style.em_pt)
+        total = style.tabcolsep_pt + min(
+            most_pt, max(_ems(text) for text in ["Method", *(line.label for line in lines)]) * style.em_pt
+        )
         for task in band.tasks:
             entries = [self.table.entry(line, task) for line in lines]
-            own = 0.0
+            own = max(_ems(entry.marks) for entry in entries) * _INTERVAL.em_pt
             for column in band.columns:
                 cells = [entry.cells[column] for entry in entries]
-                figure = max(_ems(self.table.columns[column]), *(_ems(cell.text, cell.best) for cell in cells))
-                if column == band.columns[-1]:
-                    figure += max(_ems(entry.marks) for entry in entries)
-                interval = max(_ems(cell.interval) for cell in cells)
-                own += max(figure * style.em_pt, interval * _INTERVAL.em_pt) + 2 * style.tabcolsep_pt
-            total += max(own, min(most_pt, _ems(self.table.tasks[task]) * style.em_pt) + 2 * style.tabcolsep_pt)
+                figure = (
+                    max(_ems(cell.text + self.table.padding(cell, task, column)[0]) for cell in cells) * style.em_pt
+                )
+                figure += max(_ems(entry.cells[column].sd) for entry in self.table.entries(task)) * _INTERVAL.em_pt
+                interval = max(_ems(cell.interval) for cell in cells) * _INTERVAL.em_pt
+                own += max(figure, interval, _ems(self.table.columns[column]) * style.em_pt) + 2 * style.tabcolsep_pt
+            title = min(most_pt, _ems(self.table.tasks[task]) * style.em_pt)
+            total += max(own, title + _ems(self.table.task_marks[task]) * _INTERVAL.em_pt + 2 * style.tabcolsep_pt)
         return total
 
 
@@ -187,9 +236,9 @@ def _partitions(items: range) -> list[list[range]]:
     return [[items[start : start + size] for start in range(0, len(items), size)] for size in sizes]
 
 
-def _ems(text: str, bold: bool = False) -> float:
+def _ems(text: str) -> float:
     """Close to the width in Computer Modern, and seldom below it."""
-    return sum(map(_character_ems, spelled(text))) * (1.15 if bold else 1)
+    return sum(map(_character_ems, spelled(text)))
 
 
 def _character_ems(char: str) -> float:
@@ -202,8 +251,8 @@ def _character_ems(char: str) -> float:
     return 0.53 if char.isascii() and char.islower() else 0.76
 
 
-def _figure(cell: Cell) -> str:
-    return rf"\textbf{{{cell.text}}}" if cell.best else _dashed(cell.text)
+def _raised(marks: str) -> str:
+    return marks and rf"\textsuperscript{{{marks}}}"
 
 
 def _dashed(number: str) -> str:

@@ -4,35 +4,39 @@ import re
 
 from tabulate import tabulate
 
-from icot_perf.rendering.table import Cell, Entry, Table
+from icot_perf.rendering.table import Cell, Table
 
 
 def to_markdown(table: Table) -> str:
-    headings = ["Method", *(f"{_escape(task)} {column}" for task in table.tasks for column in table.columns)]
+    """Marks have a column of their own, where they leave the figures in line."""
+    marked = [any(entry.marks for entry in table.entries(task)) for task in range(len(table.tasks))]
+    headings, sides = ["Method"], ["left"]
+    for task, marks, has_marks in zip(table.tasks, table.task_marks, marked, strict=True):
+        headings += [f"{escape(task)}{_raised(marks)} {column}" for column in table.columns] + [""] * has_marks
+        sides += ["right"] * len(table.columns) + ["left"] * has_marks
     rows = []
     for block in table.blocks:
         if block.heading:
-            rows.append([f"*{_escape(block.heading)}*", *[""] * (len(headings) - 1)])
+            rows.append([f"*{escape(block.heading)}*", *[""] * (len(headings) - 1)])
         for line in block.lines:
-            cells = [text for task in range(len(table.tasks)) for text in _entry(table.entry(line, task))]
-            rows.append([_escape(line.label), *cells])
-    grid = tabulate(rows, headings, "pipe", disable_numparse=True, colalign=["left"] + ["right"] * (len(headings) - 1))
-    notes = [f"<sup>{mark}</sup> {_escape(text)}" for mark, text in table.notes.items()]
-    return "\n\n".join([grid, _escape(table.caption), *notes]) + "\n"
+            rows.append([escape(line.label)])
+            for index, has_marks in enumerate(marked):
+                entry = table.entry(line, index)
+                rows[-1] += [*map(_cell, entry.cells), *[_raised(entry.marks)] * has_marks]
+    grid = tabulate(rows, headings, "pipe", disable_numparse=True, colalign=sides)
+    notes = [f"<sup>{mark}</sup> {escape(text)}" for mark, text in table.notes.items()]
+    return "\n\n".join([grid, escape(table.caption), *notes]) + "\n"
 
 
-def _entry(entry: Entry) -> list[str]:
-    texts = [_cell(cell) for cell in entry.cells]
-    if entry.marks:
-        texts[-1] += f" <sup>{entry.marks}</sup>"
-    return texts
+def _raised(marks: str) -> str:
+    return marks and f"<sup>{marks}</sup>"
 
 
 def _cell(cell: Cell) -> str:
     figure = f"**{cell.text}**" if cell.best else cell.text
-    return f"{figure} ({cell.interval})" if cell.interval else figure
+    return " ".join(filter(None, [figure, cell.sd.replace("±", "± "), cell.interval and f"({cell.interval})"]))
 
 
-def _escape(text: str) -> str:
+def escape(text: str) -> str:
     """Users' text never starts a line, so only the characters of inline markup need escaping."""
     return re.sub(r"[\\`*_\[\]<>|&~$]", r"\\\g<0>", text.strip())

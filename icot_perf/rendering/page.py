@@ -4,14 +4,12 @@ import base64
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-import jinja2
-
-from icot_perf.analysis.results import Result
+from icot_perf.analysis.results import Report, Result
 from icot_perf.records.runs import Run, Sample
-from icot_perf.rendering.evidence import Evidence
+from icot_perf.rendering.evidence import Evidence, gather
 from icot_perf.rendering.figures import pictures
+from icot_perf.rendering.html import fill_template
 from icot_perf.rendering.table import Table
-from icot_perf.text import printable
 
 # With these, the page's size does not grow with the number of examples.
 MOST_FIGURES = 48
@@ -25,20 +23,14 @@ class _Misses(NamedTuple):
     first: list[Sample]
 
 
-def to_html(table: Table, evidence: Sequence[Evidence], runs: Sequence[Run]) -> str:
-    templates = jinja2.Environment(
-        loader=jinja2.PackageLoader("icot_perf.rendering", ""),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-        keep_trailing_newline=True,
-        finalize=lambda value: printable(value) if isinstance(value, str) else value,
-    )
-    templates.filters["clipped"] = _clipped
-    planned = pictures(evidence, runs)
-    return templates.get_template("page.jinja").render(
+def to_html(table: Table, report: Report, runs: Sequence[Run], percent: bool = False) -> str:
+    evidence, planned = gather(report, runs), pictures(report, runs, percent)
+    return fill_template(
+        "page.jinja",
         table=table,
+        linked=True,
+        methods=list(filter(None, report.methods.split("\n\n"))),
+        clipped=_clipped,
         figures=[
             (picture.description, base64.b64encode(picture.render(["png"])["png"]).decode())
             for picture in planned[:MOST_FIGURES]

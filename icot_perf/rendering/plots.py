@@ -1,53 +1,39 @@
-"""What each figure draws. Shape, fill and dash tell rows apart as well as colour does, so greyscale loses nothing."""
+"""The figures of one task, and of a run's conditions."""
 
-import textwrap
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from functools import cache
 from itertools import groupby
 from typing import Any, NamedTuple, TypeVar
 
-from matplotlib import font_manager, ticker
-from matplotlib.artist import Artist
-from matplotlib.axes import Axes
+from matplotlib import ticker
 from matplotlib.axis import Axis
 from matplotlib.colors import to_rgb
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
-from matplotlib.textpath import TextPath, text_to_path
-from matplotlib.transforms import Affine2D
 
-from icot_perf.analysis.results import Interval, Result
+from icot_perf.analysis.results import Result
 from icot_perf.analysis.validity import Attempt
 from icot_perf.records.conditions import CardState, Snapshot
-from icot_perf.rendering.evidence import Evidence
-from icot_perf.rendering.latex_text import code_point
-from icot_perf.text import printable
+from icot_perf.records.runs import Sample
+from icot_perf.rendering import drawing
+from icot_perf.rendering.columns import SPEED, Column
+from icot_perf.rendering.drawing import Series, legend_keys, new_figure, style_of
 
 MOST_POINTS = 500  # per row; more would only make the files larger
-_WIDTH_IN, _PLOT_HEIGHT_IN, _LINE_IN = 3.3, 2.1, 0.145  # a column of a two-column paper is about 3.3 inches
-_COLOURS = (
-    "#000000",
-    "#0072B2",
-    "#D55E00",
-    "#009E73",
-    "#CC79A7",
-    "#946200",
-)  # after Okabe and Ito, dark enough to print
-_SHAPES = "os^DvP<X>"
-_DASHES = ("-", "--", ":", "-.")
 _DROPPED: dict[str, Any] = {"facecolor": "0.75", "linewidth": 0}
 _REPLACED: dict[str, Any] = {"facecolor": "0.95", "edgecolor": "0.6", "hatch": "////", "linewidth": 0}
+_PHASES: dict[str, dict[str, Any]] = {
+    "Prefill": {"facecolor": "#0072B2"},
+    "Thought": {"facecolor": "#E69F00", "hatch": "////"},
+    "Answer": {"facecolor": "#8FD3BE"},
+    "Thought and answer, not told apart": {"facecolor": "0.7", "hatch": "...."},
+    "Host": {"facecolor": "white"},
+}
+_MEAN: dict[str, Any] = {"color": "black", "marker": "D", "markersize": 3.5, "linestyle": "none"}
 
+ValidSamples = Callable[[Result], Sequence[Sample]]
 Item = TypeVar("Item")
-
-
-class Series(NamedTuple):
-    """A row keeps its `look`, an index, in all the figures of a report."""
-
-    evidence: Evidence
-    look: int
 
 
 class _Gauge(NamedTuple):
@@ -72,44 +58,76 @@ _HOST_GAUGES = (
 )
 
 
-def accuracy_against_speed(title: str, series: Sequence[Series]) -> Figure:
-    figure, (axes,) = _figure(title, _keys(series, dashed=False))
-    for (row, _), look in series:
-        assert row.accuracy is not None and row.speed_normalized is not None
-        axes.errorbar(
-            row.speed_normalized,
-            row.accuracy,
-            xerr=_arms(row.speed_normalized, row.speed_interval),
-            yerr=_arms(row.accuracy, row.accuracy_interval),
-            elinewidth=0.8,
-            capsize=1.5,
-            **_look(look, dashed=False),
-        )
-    for points in _curves([one.evidence.result for one in series]):
+def accuracy_against_speed(accuracy: Column, title: str, series: Sequence[Series]) -> Figure:
+    styles = [style_of(one.look, dashed=False) for one in series]
+    figure = new_figure(title, legend_keys(series, styles) + drawing.bars_remark(series, (accuracy, SPEED)))
+    axes = figure.subplots()
+    for (_, (row,), _), style in zip(series, styles, strict=True):
+        (x, across), (y, up) = drawing.figure_and_arms(row, SPEED), drawing.figure_and_arms(row, accuracy)
+        xerr, yerr = ([[low], [high]] for low, high in (across, up))
+        axes.errorbar(x, y, xerr=xerr, yerr=yerr, elinewidth=0.8, capsize=1.5, **style)
+    for points in _curves([one.lines[0] for one in series], accuracy.scale):
         axes.plot(*zip(*points, strict=True), color="0.45", linewidth=0.9, zorder=1)
     axes.axvline(1, color="0.6", linewidth=0.6, zorder=0)
-    axes.set(xlabel="Speed, relative to the baseline", ylabel="Accuracy", ylim=(-0.05, 1.05))
+    axes.set(xlabel="Speed, relative to the baseline", ylim=(-0.05 * accuracy.scale, 1.05 * accuracy.scale))
+    axes.set_ylabel(drawing.accuracy_heading(accuracy))
     axes.set_xlim(0, 1.08 * axes.get_xlim()[1])
     return figure
 
 
-def _curves(rows: Sequence[Result]) -> list[list[tuple[float | None, float | None]]]:
+def phase_bars(title: str, series: Sequence[Series]) -> Figure:
+    """Each bar has its name above it, where a long one has room."""
+    rows = [one.lines[0] for one in series]
+    times_ms = [
+        (
+            row.prefill_ms,
+            row.thought_ms,
+            row.answer_ms,
+            row.thought_and_answer_ms if row.thought_ms is None else None,
+            row.host_ms,
+        )
+        for row in rows
+    ]
+    phases = {name: [ms or 0 for ms in own] for name, *own in zip(_PHASES, *times_ms, strict=True) if any(own)}
+    edge: dict[str, Any] = {"edgecolor": "black", "linewidth": 0.5}
+    names, common = drawing.caveated(series)
+    names = [drawing.drawable(name, drawing.COLUMN_IN - 0.3) for name in names]
+    step_in = 0.2 + 0.13 * max(name.count("\n") + 1 for name in names)
+    keys = [(Patch(**_PHASES[name], **edge), name) for name in phases]
+    mean = (Line2D([], [], **_MEAN), "Mean latency of the timed calls")
+    figure = new_figure(title, [*keys, mean, *common], 0.5 + step_in * len(rows))
+    axes, places = figure.subplots(), [step_in * place for place in range(len(rows))]
+    starts = [0.0] * len(rows)
+    for name, widths in phases.items():
+        axes.barh(places, widths, 0.13, starts, **_PHASES[name], **edge)
+        starts = [start + width for start, width in zip(starts, widths, strict=True)]
+    axes.plot([row.latency_mean_ms or 0 for row in rows], places, **_MEAN)
+    for place, name in zip(places, names, strict=True):
+        axes.text(0, place - 0.08, name, va="bottom", in_layout=False)
+    axes.set(xlabel="Milliseconds per example", yticks=[], ylim=(places[-1] + 0.13, 0.1 - step_in))
+    axes.set_xlim(0, 1.04 * axes.dataLim.x1)
+    axes.spines["left"].set_visible(False)
+    return figure
+
+
+def _curves(rows: Sequence[Result], scale: int) -> list[list[tuple[float | None, float | None]]]:
     """The points of each sweep, in the order of its values."""
     sweeps = defaultdict(list)
     for row in rows:
         if row.series is not None:
-            sweeps[row.run, row.series].append((row.speed_normalized, row.accuracy))
+            sweeps[row.run, row.series].append((row.speed_normalized, row.accuracy and scale * row.accuracy))
     return [points for points in sweeps.values() if len(points) > 1]
 
 
-def latency_distributions(title: str, series: Sequence[Series]) -> Figure:
+def latency_distributions(valid_samples: ValidSamples, title: str, series: Sequence[Series]) -> Figure:
     """Each row's empirical distribution, with its fastest and slowest call always among the points."""
-    figure, (axes,) = _figure(title, _keys(series, dashed=True))
-    for (_, measurement), look in series:
-        ordered = sorted(sample.latency_ns / 1e6 for sample in measurement.valid_samples)
+    figure = new_figure(title, legend_keys(series, [style_of(one.look, dashed=True) for one in series]))
+    axes = figure.subplots()
+    for _, (row,), look in series:
+        ordered = sorted(sample.latency_ns / 1e6 for sample in valid_samples(row))
         points = [(ordered[0], 0.0), *_thinned([(ms, rank / len(ordered)) for rank, ms in enumerate(ordered, 1)])]
         marked = [round((len(points) - 1) * (share + 0.06 * (look % 5))) for share in (0.15, 0.6)]
-        axes.plot(*zip(*points, strict=True), drawstyle="steps-post", markevery=marked, **_look(look, dashed=True))
+        axes.plot(*zip(*points, strict=True), drawstyle="steps-post", markevery=marked, **style_of(look, dashed=True))
     axes.set(xlabel="Latency (ms)", ylabel="Share of examples", ylim=(-0.03, 1.03))
     low, high = axes.dataLim.intervalx
     if low > 0 and high > 10 * low:
@@ -118,13 +136,14 @@ def latency_distributions(title: str, series: Sequence[Series]) -> Figure:
     return figure
 
 
-def latency_against_tokens(title: str, series: Sequence[Series]) -> Figure:
+def latency_against_tokens(valid_samples: ValidSamples, title: str, series: Sequence[Series]) -> Figure:
     """A cloud hides the shape of its points, so the row's marker stands at its mean."""
-    figure, (axes,) = _figure(title, _keys(series, dashed=False))
-    for (row, measurement), look in series:
+    figure = new_figure(title, legend_keys(series, [style_of(one.look, dashed=False) for one in series]))
+    axes = figure.subplots()
+    for _, (row,), look in series:
         assert row.tokens_per_example is not None and row.examples_per_s is not None
-        points = [(len(sample.token_ids), sample.latency_ns / 1e6) for sample in _thinned(measurement.valid_samples)]
-        style = _look(look, dashed=False)
+        points = [(len(sample.token_ids), sample.latency_ns / 1e6) for sample in _thinned(valid_samples(row))]
+        style = style_of(look, dashed=False)
         tokens, latencies_ms = zip(*points, strict=True)
         axes.scatter(tokens, latencies_ms, s=3, color=_tint(style["color"]), linewidths=0)
         axes.plot(row.tokens_per_example, 1000 / row.examples_per_s, **style)
@@ -149,7 +168,9 @@ def conditions_over_run(title: str, attempts: Sequence[Attempt]) -> Figure:
     kinds = [(_DROPPED if one.last else _REPLACED) if one.faults else None for one in attempts]
     meanings = ((_DROPPED, "Dropped from Speed"), (_REPLACED, "Dropped, and measured again"))
     shown = gauges(attempts)
-    figure, panels = _figure(title, [(Patch(**kind), text) for kind, text in meanings if kind in kinds], len(shown))
+    keys = [(Patch(**kind), text) for kind, text in meanings if kind in kinds]
+    figure = new_figure(title, keys, 1.7 + 0.4 * len(shown))
+    panels = list(figure.subplots(len(shown), sharex=True, squeeze=False)[:, 0])
     readings = [
         (step + place / len(attempt.readings), reading.after)
         for step, attempt in enumerate(attempts)
@@ -169,53 +190,8 @@ def conditions_over_run(title: str, attempts: Sequence[Attempt]) -> Figure:
     return figure
 
 
-def _figure(title: str, keys: Sequence[tuple[Artist, str]], panels: int = 1) -> tuple[Figure, list[Axes]]:
-    """The plot keeps its size; the figure grows to hold the title above it and the legend below."""
-    title = _drawable(title, _WIDTH_IN - 0.2)
-    labels = [_drawable(label, _WIDTH_IN - 0.45) for _, label in keys]
-    lines = sum(text.count("\n") + 1.15 for text in [title, *labels])
-    figure = Figure((_WIDTH_IN, _PLOT_HEIGHT_IN + 0.4 * (panels - 1) + _LINE_IN * lines), layout="constrained")
-    figure.suptitle(title)
-    axes = list(figure.subplots(panels, sharex=True, squeeze=False)[:, 0])
-    if keys:
-        legend = figure.legend([handle for handle, _ in keys], ["-"] * len(keys), loc="outside lower left")
-        for text, label in zip(legend.get_texts(), labels, strict=True):
-            text.set_text(label)  # given to legend(), a label that starts with _ would be left out
-    return figure, axes
-
-
-def _keys(series: Sequence[Series], dashed: bool) -> list[tuple[Artist, str]]:
-    """A figure travels without its table, so the legend names the kinds of each row's notes."""
-    caveats = [_caveats(one.evidence.result) for one in series]
-    common = [word for word in caveats[0] if len(series) > 1 and all(word in words for words in caveats)]
-    keys: list[tuple[Artist, str]] = []
-    for ((row, _), look), words in zip(series, caveats, strict=True):
-        own = ", ".join(word for word in words if word not in common)
-        keys.append((Line2D([], [], **_look(look, dashed)), f"{row.label} ({own})" if own else row.label))
-    return [*keys, (Patch(visible=False), f"All rows: {', '.join(common)}")] if common else keys
-
-
-def _caveats(row: Result) -> list[str]:
-    wording = {"several-runs": f"run {row.run}", "generated": "generated examples"}
-    return list(dict.fromkeys(wording.get(note.kind, note.kind) for note in row.notes))
-
-
 def _tint(colour: str) -> tuple[float, ...]:
     return tuple(0.55 + 0.45 * channel for channel in to_rgb(colour))
-
-
-def _look(index: int, dashed: bool) -> dict[str, Any]:
-    colour = _COLOURS[index % len(_COLOURS)]
-    look = {"color": colour, "linewidth": 1.0, "linestyle": _DASHES[index % len(_DASHES)] if dashed else "none"}
-    if index < len(_SHAPES):
-        return look | {"marker": _SHAPES[index], "markersize": 5, "markerfacecolor": "none" if index % 2 else colour}
-    numeral = TextPath((0, 0), str(index + 1))
-    centred = numeral.transformed(Affine2D().translate(*-numeral.get_extents().get_points().mean(axis=0)))
-    return look | {"marker": centred, "markersize": 8, "markeredgewidth": 0}
-
-
-def _arms(value: float, bounds: Interval | None) -> list[list[float]] | None:
-    return None if bounds is None else [[max(0, value - bounds[0])], [max(0, bounds[1] - value)]]
 
 
 def _thinned(items: Sequence[Item]) -> Sequence[Item]:
@@ -230,19 +206,3 @@ def _plain_log_ticks(axis: Axis, decades_only: bool) -> None:
     axis.set_major_locator(ticker.LogLocator(subs=(1,) if decades_only else (1, 2, 5)))
     axis.set_major_formatter(ticker.StrMethodFormatter("{x:g}"))
     axis.set_minor_formatter(ticker.NullFormatter())
-
-
-def _drawable(text: str, room_in: float) -> str:
-    """Wrapped by its width in the font, with a code point for each character that the font lacks."""
-    spelled = "".join(char if ord(char) in _glyphs() else code_point(char) for char in printable(text))
-    font = font_manager.FontProperties()
-    for length in range(64, 0, -4):
-        lines = textwrap.wrap(spelled, length, break_on_hyphens=False)
-        if all(text_to_path.get_text_width_height_descent(line, font, False)[0] <= 72 * room_in for line in lines):
-            break
-    return "\n".join(lines)
-
-
-@cache
-def _glyphs() -> frozenset[int]:
-    return frozenset(font_manager.get_font(font_manager.findfont("DejaVu Sans")).get_charmap())

@@ -15,6 +15,19 @@ def accuracy(value: float) -> str:
     return f"{value:.{decimals}f}"
 
 
+def percent(value: float) -> str:
+    """An accuracy from 0 to 1, with the very digits that `accuracy` gives."""
+    return f"{Decimal(accuracy(value)).scaleb(2):f}"
+
+
+def spread(sd: float, estimate: str) -> str:
+    """To the estimate's decimals, or to as many as it takes not to read as zero."""
+    decimals = len(estimate.partition(".")[2])
+    while round(sd, decimals) == 0 != round(sd, _MOST_DECIMALS):
+        decimals += 1
+    return f"{sd:.{decimals}f}"
+
+
 def ratio(value: float) -> str:
     return f"{value:.{max(2, _decimals(value, significant=2))}f}"
 
@@ -28,16 +41,16 @@ def mean_count(value: float) -> str:
     return f"{value:.0f}" if value == round(value) else f"{value:.1f}"
 
 
-def interval(bounds: Interval, estimate: str) -> str:
+def interval(bounds: Interval, estimate: str, one: float = 1) -> str:
     """Rounded outwards to the estimate's decimals, so that it is never shown narrower than it is."""
     decimals = len(estimate.partition(".")[2])
-    return f"{_bound(bounds[0], decimals, ROUND_FLOOR)}–{_bound(bounds[1], decimals, ROUND_CEILING)}"
+    return f"{_bound(bounds[0], decimals, ROUND_FLOOR, one)}–{_bound(bounds[1], decimals, ROUND_CEILING, one)}"
 
 
-def _bound(value: float, decimals: int, direction: str) -> str:
-    """Whether an interval holds 1 is what a reader looks for, so a bound is shown as 1 only if it is."""
+def _bound(value: float, decimals: int, direction: str, one: float) -> str:
+    """A reader looks for whether an interval holds 1 (in percent, 100), so a bound is shown as that only if it is."""
     exact = Decimal(f"{value:.{_MOST_DECIMALS}f}")
-    while (shown := exact.scaleb(decimals).to_integral_value(direction).scaleb(-decimals)) == 1 and exact != 1:
+    while (shown := exact.scaleb(decimals).to_integral_value(direction).scaleb(-decimals)) == one and exact != one:
         decimals += 1
     return f"{shown:z.{decimals}f}"
 

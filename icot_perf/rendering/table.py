@@ -4,32 +4,33 @@ Every string in it is plain text without control characters. Each format escapes
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
-from itertools import count, product
-from string import ascii_lowercase
+from collections.abc import Sequence
+from itertools import product
 from typing import NamedTuple
 
-from msgspec.structs import replace
-
-from icot_perf.analysis.results import Note, Report, Result
-from icot_perf.rendering import rounding
-from icot_perf.rendering.columns import ACCURACY, AGREEMENT, SPEED, SPEEDUP, Column, choose_columns
-from icot_perf.rendering.conditions import MIXED_CONDITIONS, describe, with_table_notes
+from icot_perf.analysis.results import Report, Result
+from icot_perf.records.presentation import Presentation, Quoted
+from icot_perf.rendering import footnotes, rounding
+from icot_perf.rendering.caption import caption
+from icot_perf.rendering.columns import AGREEMENT, PERCENT, SPEED, Column, choose_columns
+from icot_perf.rendering.conditions import MIXED_CONDITIONS
+from icot_perf.rendering.names import Name, shown
+from icot_perf.rendering.quoted import quoted_figures, quoted_note
 from icot_perf.text import printable
 
 UNSTATED = "–"
-_MOST_TIMING_NOTES = 4
-_TIMING_ONLY = Note(
-    "timing-only",
-    "Timing only: lengths are assumed for this row or its baseline (the CSV and JSON formats state them). "
-    "A timing-only row has no accuracy.",
-)
+_QUOTED = "Quoted, not measured here"
 
 
 class Cell(NamedTuple):
     text: str
     interval: str = ""
     best: bool = False
+    sd: str = ""  # with its ± in front
+
+    @property
+    def fraction(self) -> str:
+        return "".join(self.text.partition(".")[1:])
 
 
 class Entry(NamedTuple):
@@ -40,19 +41,20 @@ class Entry(NamedTuple):
 
 
 class Line(NamedTuple):
-    label: str
+    label: Name
     entries: dict[int, Entry]  # by index into `Table.tasks`; absent where the task was not measured
 
 
 class Block(NamedTuple):
     """One group on one engine."""
 
-    heading: str  # may be empty
+    heading: Name  # may be empty
     lines: tuple[Line, ...]
 
 
 class Table(NamedTuple):
-    tasks: tuple[str, ...]
+    tasks: tuple[Name, ...]
+    task_marks: tuple[str, ...]  # of the notes on a task's data or rule that all its measured results have
     columns: tuple[str, ...]  # the headings under each task
     blocks: tuple[Block, ...]
     notes: dict[str, str]  # by mark
@@ -60,6 +62,15 @@ class Table(NamedTuple):
 
     def entry(self, line: Line, task: int) -> Entry:
         return line.entries.get(task, Entry((Cell(""),) * len(self.columns)))
+
+    def entries(self, task: int) -> list[Entry]:
+        return [line.entries[task] for block in self.blocks for line in block.lines if task in line.entries]
+
+    def padding(self, cell: Cell, task: int, column: int) -> tuple[str, str]:
+        """What must take up room, unseen, after a cell's figure and after its sd, for decimal points to be in line."""
+        cells = [entry.cells[column] for entry in self.entries(task)]
+        fraction, sd = max((one.fraction for one in cells), key=len), max((one.sd for one in cells), key=len)
+        return (fraction[len(cell.fraction) :], sd[len(cell.sd) :]) if cell.text else ("", "")
 
     def blocks_under(self, tasks: Sequence[int]) -> list[Block]:
         """The blocks and lines that have a result under any of these tasks."""
@@ -70,67 +81,97 @@ class Table(NamedTuple):
         ]
 
 
-def build_table(report: Report, column_names: Sequence[str] = ()) -> Table:
-    rows = _with_few_timing_notes(with_table_notes(report).rows)
-    columns = choose_columns(column_names, rows)
-    intervals = "intervals" in column_names
-    tasks = list(dict.fromkeys(row.task for row in rows))
-    marks = dict(zip(dict.fromkeys(note.text for row in rows for note in row.notes), _marks(), strict=False))
+class _Frame(NamedTuple):
+    """What all blocks of a table share."""
+
+    presentation: Presentation
+    tasks: dict[str, set[str]]  # each with the texts of the notes that stand at its heading
+    columns: Sequence[Column]
+    intervals: bool
+    marks: dict[str, str]  # by a note's text
+
+    def marked(self, texts: set[str]) -> str:
+        return ",".join(mark for text, mark in self.marks.items() if text in texts)
+
+
+def build_table(report: Report, column_names: Sequence[str] = (), percent: bool = False, paper: bool = False) -> Table:
+    """A table for a `paper` has short notes, without advice."""
+    presentation, intervals = report.presentation, "intervals" in column_names
+    rows = footnotes.noted_lines(report)
+    rows = footnotes.with_few_notes(rows if intervals else list(map(footnotes.with_unsure_speed, rows)), paper)
+    columns = choose_columns(column_names, rows, percent, report.gain_over and presentation.text(report.gain_over))
+    tasks = {row.task: _notes_of_the_task(rows, row.task) for row in rows}
+    quoted = [row for row in presentation.quoted if quoted_figures(row, presentation).keys() & tasks]
+    texts = [note.text for row in rows for note in row.notes]
+    texts += [quoted_note(row, task) for row in quoted for task in quoted_figures(row, presentation) if task in tasks]
+    frame = _Frame(
+        presentation, tasks, columns, intervals, dict(zip(dict.fromkeys(texts), footnotes.marks(), strict=False))
+    )
+    blocks = _blocks(rows, frame)
+    if quoted:
+        blocks.append(Block(shown(_QUOTED, Presentation()), tuple(_quoted_line(row, frame) for row in quoted)))
+    return Table(
+        tasks=tuple(shown(task, presentation) for task in tasks),
+        task_marks=tuple(map(frame.marked, tasks.values())),
+        columns=tuple(column.heading for column in columns),
+        blocks=tuple(blocks),
+        notes={mark: printable(text) for text, mark in frame.marks.items()},
+        caption=caption(report, rows, columns, intervals),
+    )
+
+
+def _notes_of_the_task(rows: Sequence[Result], task: str) -> set[str]:
+    own = [{note.text for note in row.notes if note.kind in footnotes.OF_A_TASK} for row in rows if row.task == task]
+    return set.intersection(*own)
+
+
+def _blocks(rows: Sequence[Result], frame: _Frame) -> list[Block]:
     engines = list(dict.fromkeys(row.engine for row in rows))
     blocks = []
     for group, engine in product(dict.fromkeys(row.group for row in rows), engines):
         if members := [row for row in rows if (row.group, row.engine) == (group, engine)]:
-            heading = ", ".join(filter(None, [group, f"engine {engine}" if len(engines) > 1 else ""]))
-            blocks.append(Block(printable(heading), _lines(members, tasks, columns, intervals, marks)))
-    blocks.sort(key=lambda block: bool(block.heading))  # rows with no heading would seem to belong to the one above
-    return Table(
-        tasks=tuple(map(printable, tasks)),
-        columns=tuple(column.heading for column in columns),
-        blocks=tuple(blocks),
-        notes={mark: printable(text) for text, mark in marks.items()},
-        caption=printable(_caption(report, columns, intervals)),
-    )
+            suffix = f"{', ' * bool(group)}engine {engine}" * (len(engines) > 1)
+            blocks.append(Block(shown(group, frame.presentation, suffix), _lines(members, frame)))
+    return sorted(blocks, key=lambda block: bool(block.heading))  # or rows with none would seem to be of the one above
 
 
-def _with_few_timing_notes(rows: Sequence[Result]) -> Sequence[Result]:
-    """Each states its own lengths, so a whole study's would outgrow the table."""
-    kind = _TIMING_ONLY.kind
-    if len({note for row in rows for note in row.notes if note.kind == kind}) <= _MOST_TIMING_NOTES:
-        return rows
-    return [replace(row, notes=tuple(_TIMING_ONLY if n.kind == kind else n for n in row.notes)) for row in rows]
-
-
-def _marks() -> Iterator[str]:
-    for length in count(1):
-        yield from map("".join, product(ascii_lowercase, repeat=length))
-
-
-def _lines(
-    rows: Sequence[Result], tasks: list[str], columns: Sequence[Column], intervals: bool, marks: dict[str, str]
-) -> tuple[Line, ...]:
+def _lines(rows: Sequence[Result], frame: _Frame) -> tuple[Line, ...]:
     """A line for each label and method, and a further one for each result that would fall in a cell already taken."""
     best = {
         (task, column): _best([row for row in rows if row.task == task], column)
-        for task in tasks
-        for column in (ACCURACY, SPEED)
+        for task in frame.tasks
+        for column in frame.columns[:2]
     }
     methods = {row.label: {other.method for other in rows if other.label == row.label} for row in rows}
-    seen: Counter[tuple[str, str]] = Counter()
-    lines: dict[tuple[str, int], dict[int, Entry]] = defaultdict(dict)
+    seen: Counter[tuple[str, str, str]] = Counter()
+    lines: dict[tuple[str, str, int], dict[int, Entry]] = defaultdict(dict)
     for row in rows:
-        label = row.label if len(methods[row.label]) == 1 else f"{row.label} ({row.method})"
-        cells = tuple(_cell(row, column, intervals, best.get((row.task, column))) for column in columns)
-        own = sorted({marks[note.text] for note in row.notes}, key=lambda mark: (len(mark), mark))
-        lines[label, seen[label, row.task]][tasks.index(row.task)] = Entry(cells, ",".join(own))
-        seen[label, row.task] += 1
-    return tuple(Line(printable(label), entries) for (label, _), entries in lines.items())
+        suffix = f" ({row.method})" * (len(methods[row.label]) > 1)
+        cells = tuple(_cell(row, column, frame.intervals, best.get((row.task, column))) for column in frame.columns)
+        marks = frame.marked({note.text for note in row.notes} - frame.tasks[row.task])
+        lines[row.label, suffix, seen[row.label, suffix, row.task]][list(frame.tasks).index(row.task)] = Entry(
+            cells, marks
+        )
+        seen[row.label, suffix, row.task] += 1
+    return tuple(Line(shown(label, frame.presentation, suffix), own) for (label, suffix, _), own in lines.items())
+
+
+def _quoted_line(row: Quoted, frame: _Frame) -> Line:
+    figures, others = quoted_figures(row, frame.presentation), (Cell(UNSTATED),) * (len(frame.columns) - 1)
+    entries = {}
+    for index, task in enumerate(frame.tasks):
+        if task in figures:
+            figure = figures[task] if PERCENT in frame.columns else figures[task].scaleb(-2)
+            entries[index] = Entry((Cell(f"{figure:f}"), *others), frame.marked({quoted_note(row, task)}))
+    return Line(shown(row.label, frame.presentation), entries)
 
 
 def _best(rows: Sequence[Result], column: Column) -> str | None:
-    """The highest figure as it is shown, so that ties are all bold. None where the rows cannot be ranked."""
+    """The highest figure as it is shown, so that ties are all bold. None if all tie, or cannot be ranked."""
     rivals = [(value, row) for row in rows if (value := column.value(row)) is not None]
-    footings = {_footing(row, column) for _, row in rivals}
-    return column.show(max(value for value, _ in rivals)) if len(rivals) > 1 and len(footings) == 1 else None
+    if len({column.show(value) for value, _ in rivals}) < 2 or len({_footing(row, column) for _, row in rivals}) > 1:
+        return None
+    return column.show(max(value for value, _ in rivals))
 
 
 def _footing(row: Result, column: Column) -> tuple[object, ...]:
@@ -139,27 +180,11 @@ def _footing(row: Result, column: Column) -> tuple[object, ...]:
 
 
 def _cell(row: Result, column: Column, intervals: bool, best: str | None) -> Cell:
-    value = column.value(row)
+    value, sd, bounds = column.value(row), column.sd(row), column.interval(row) if intervals else None
     if value is None:
         return Cell(UNSTATED)
-    text = f"{value}/{row.n}" if column is AGREEMENT else column.show(value)
-    bounds = column.interval(row) if intervals else None
-    return Cell(text, rounding.interval(bounds, text) if bounds and bounds[0] != bounds[1] else "", text == best)
-
-
-def _caption(report: Report, columns: Sequence[Column], intervals: bool) -> str:
-    baselines = list(dict.fromkeys(row.baseline for row in report.rows if row.baseline))
-    divisor = baselines[0] if len(baselines) == 1 else "each group's baseline"
-    if len(baselines) > 1:
-        divisor += f" ({', '.join(baselines)})"
-    sentences = [f"Acc is exact-match accuracy. Speed is examples per second at batch 1, relative to {divisor}."]
-    if SPEEDUP in columns:
-        sentences.append("Over hf is the speed-up over the same row on the hf engine.")
-    if AGREEMENT in columns:
-        sentences.append("Agree counts the outputs whose tokens equal those on hf.")
-    if intervals:
-        sentences.append("Ranges are 95% intervals.")
-    sentences.append(describe(report.rows))
-    if not report.finished:
-        sentences.append("Measuring is unfinished.")
-    return " ".join(filter(None, sentences))
+    text = column.show(value) + f"/{row.n}" * (column is AGREEMENT)
+    interval = ""
+    if bounds and bounds[0] != bounds[1]:
+        interval = rounding.interval((column.scale * bounds[0], column.scale * bounds[1]), text, column.scale)
+    return Cell(text, interval, text == best, "" if sd is None else f"±{rounding.spread(column.scale * sd, text)}")

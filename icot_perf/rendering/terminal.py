@@ -15,7 +15,7 @@ from rich.text import Text
 from icot_perf.analysis.results import Report
 from icot_perf.commands import emit
 from icot_perf.rendering.columns import ON_SCREEN
-from icot_perf.rendering.table import Line, Table, build_table
+from icot_perf.rendering.table import Entry, Line, Table, build_table
 
 _GAP = 2
 _LABEL_HEADING = "Method"
@@ -28,14 +28,14 @@ class _Slot(NamedTuple):
     column: int
 
 
-def print_report(report: Report, columns: Sequence[str] = ON_SCREEN) -> None:
+def print_report(report: Report, columns: Sequence[str] = ON_SCREEN, percent: bool = False) -> None:
     """Print the table, its conditions and its notes to standard output."""
     screen, drawn = Console(), StringIO()
     console = Console(file=drawn, force_terminal=screen.is_terminal, width=screen.width)
-    for line in _lay_out(build_table(report, columns), screen.width, wrap=screen.is_terminal):
+    for line in _lay_out(build_table(report, columns, percent), screen.width, wrap=screen.is_terminal):
         console.print(line, soft_wrap=True)
     text = drawn.getvalue().removesuffix("\n")
-    emit(text.replace("─", "-").replace("–", "-") if screen.options.ascii_only else text)
+    emit(text.replace("─", "-").replace("–", "-").replace("±", "+-") if screen.options.ascii_only else text)
 
 
 def to_text(table: Table, width: int = 80) -> str:
@@ -95,18 +95,18 @@ class _Band:
         for task, columns in self.tasks.items():
             entries = [table.entry(line, task) for block in self.blocks for line in block.lines]
             for column in columns:
-                figure = max(len(table.columns[column]), *(len(entry.cells[column].text) for entry in entries))
+                figure = max(len(table.columns[column]), *(len(self._figure(one, task, column)) for one in entries))
                 interval = max(len(entry.cells[column].interval) for entry in entries)
                 self.figure_width[task, column] = max(figure, interval) if beneath else figure
                 self.interval_width[task, column] = 0 if beneath or not interval else interval + len(" []")
             figures = sum(_GAP + self.figure_width[task, c] + self.interval_width[task, c] for c in columns)
             marks = max(len(f" ({entry.marks})") if entry.marks else 0 for entry in entries)
-            title = _GAP + cell_len(table.tasks[task]) if len(self.tasks) > 1 else 0  # a lone one may overhang
+            title = _GAP + cell_len(self._title(task)) if len(self.tasks) > 1 else 0  # a lone one may overhang
             self.task_width[task] = max(figures + marks, title)
         self.width = label_width + sum(self.task_width.values())
 
     def lines(self) -> Iterator[Text]:
-        titles = {task: Text(" " * _GAP + self.table.tasks[task], "bold") for task in self.tasks}
+        titles = {task: Text(" " * _GAP + self._title(task), "bold") for task in self.tasks}
         yield self._across("", titles)
         headings = {task: self._cells(task, [Text(name) for name in self.table.columns]) for task in self.tasks}
         yield self._across(_LABEL_HEADING, headings)
@@ -117,6 +117,15 @@ class _Band:
             for line in block.lines:
                 yield from self._result_lines(line)
 
+    def _title(self, task: int) -> str:
+        marks = self.table.task_marks[task]
+        return self.table.tasks[task] + (f" ({marks})" if marks else "")
+
+    def _figure(self, entry: Entry, task: int, column: int) -> Text:
+        cell = entry.cells[column]
+        digits, sd = (" " * len(unseen) for unseen in self.table.padding(cell, task, column))
+        return Text.assemble((cell.text, "bold" if cell.best else ""), digits, cell.sd + sd and f" {cell.sd}{sd}")
+
     def _result_lines(self, line: Line) -> Iterator[Text]:
         label = line.label
         if cell_len(label) > self.label_width:
@@ -126,7 +135,7 @@ class _Band:
         for task in self.tasks:
             entry = self.table.entry(line, task)
             ranges = [Text(cell.interval, "dim") for cell in entry.cells]
-            texts = [Text(cell.text, "bold" if cell.best else "") for cell in entry.cells]
+            texts = [self._figure(entry, task, column) for column in range(len(entry.cells))]
             figures[task] = self._cells(task, texts, ranges).append(f" ({entry.marks})" if entry.marks else "")
             intervals[task] = self._cells(task, ranges)
         yield self._across(label, figures)

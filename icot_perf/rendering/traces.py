@@ -5,7 +5,7 @@ from pathlib import Path
 
 from tabulate import tabulate
 
-from icot_perf.records.runs import Trace
+from icot_perf.records.runs import RowRecord, Trace
 from icot_perf.rendering.rounding import quantity
 from icot_perf.store import read_manifest
 from icot_perf.text import printable
@@ -22,10 +22,28 @@ def trace_lines(folder: Path) -> Iterator[str]:
             if record.trace:
                 yield ""
                 yield printable(f"{name}: {folder / record.trace.file}")
+                yield _phases(record.trace, record)
                 yield from _summary(record.trace, on_cpu)
             elif record.trace_unavailable:
                 yield ""
                 yield printable(f"{name} is unavailable: {record.trace_unavailable}.")
+
+
+def _phases(trace: Trace, record: RowRecord) -> str:
+    """The host's time is that in which no kernel ran. A trace holds too few tokens to tell a chain from an answer."""
+    opening_ns, steps_ns = (sum(getattr(one, field) for one in trace.kernels) for field in ("opening_ns", "step_ns"))
+    thoughts_ns = [kernel.thought_ns for kernel in trace.kernels if kernel.thought_ns is not None]
+    if len(thoughts_ns) == len(trace.kernels) or not (record.hidden_passes or record.adaptive or record.own_loop):
+        times_ns: dict[str, float] = {"prefill": opening_ns - sum(thoughts_ns), "thought": sum(thoughts_ns)}
+    else:
+        times_ns = {"prefill and thought": opening_ns}
+    times_ns["answer (all decode steps)"] = steps_ns
+    times_ns["host"] = max(0, (opening_ns + steps_ns) * (1 / trace.busy_share - 1))
+    parts = (
+        f"{name} {quantity(ns / trace.examples / 1e6)} ms ({ns / sum(times_ns.values()):.0%})"
+        for name, ns in times_ns.items()
+    )
+    return f"A traced call, which the profiler slows: {', '.join(parts)}."
 
 
 def _summary(trace: Trace, on_cpu: bool) -> Iterator[str]:

@@ -7,13 +7,16 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from icot_perf.analysis.gains import with_gains
 from icot_perf.analysis.results import Report
 from icot_perf.errors import InputError
 from icot_perf.records.runs import Run
 from icot_perf.rendering.conditions import with_table_notes
 from icot_perf.rendering.latex import ARTICLE_WIDTH_PT
+from icot_perf.rendering.table import Table, build_table
 from icot_perf.report.files import make_folder, run_folders, write_file
-from icot_perf.report.formats import choose_column_names, choose_format, render
+from icot_perf.report.formats import FOR_PAPER, choose_column_names, choose_format, methods_text, render
+from icot_perf.report.presentation import presented_by
 from icot_perf.store import read_run, unstarted_runs
 
 __all__ = ["Rendered", "report"]
@@ -21,10 +24,21 @@ __all__ = ["Rendered", "report"]
 _WIDTHS_PT = (100, 2000)
 
 
-class Rendered(NamedTuple):
+class _Outputs(NamedTuple):
     results: Report  # every figure, at full precision
     text: str  # the report in the format asked for
     figures: tuple[Path, ...]  # the files written
+
+
+class Rendered(_Outputs):
+    """In a notebook it shows as the table that was asked for."""
+
+    _table: Table | None = None  # no field, since programs unpack the three above
+
+    def _repr_html_(self) -> str:
+        from icot_perf.rendering.html import notebook_table
+
+        return notebook_table(self._table or self.results)
 
 
 def report(
@@ -34,13 +48,19 @@ def report(
     columns: str | Sequence[str] | None = None,
     figures: str | os.PathLike[str] | None = None,
     latex_width_pt: float = ARTICLE_WIDTH_PT,
+    percent: bool = False,
+    gain_over: str | None = None,
+    methods: str | os.PathLike[str] | None = None,
+    study: str | os.PathLike[str] | None = None,
 ) -> Rendered:
     """Join run folders, or folders of them, into one table. Nothing is printed.
 
     `format` is terminal, markdown, latex, csv, json or html; by default, what the suffix of `output` stands for, or
-    terminal. The text is also written to `output`, if given. `columns` names what stands beside Acc and Speed:
-    intervals, examples-per-s, latency, passes, tokens, joules, n, counts. `figures` is a folder for the figures, as
-    PDF, SVG and PNG. A LaTeX table is laid out to fit `latex_width_pt`. Bad input raises `InputError`.
+    terminal. The text is also written to `output`, if given. `columns` names what stands beside Acc and Speed, as
+    docs/reports.md lists them, and `gain_over` the line that the others are set against. `percent` shows accuracy from
+    0 to 100 in tables and figures. `figures` is a folder for the figures, as PDF, SVG and PNG, and `methods` a file for
+    the methods paragraph. `study` is a file whose labels, averages and quoted rows replace those of the runs. A LaTeX
+    table is laid out to fit `latex_width_pt`. Bad input raises `InputError`.
     """
     from icot_perf.analysis.summary import summarize  # it imports scipy, which --help need not wait for
 
@@ -52,25 +72,37 @@ def report(
             f"--latex-width-pt is {latex_width_pt:g}. Give the \\linewidth in points, from {_WIDTHS_PT[0]} to "
             f"{_WIDTHS_PT[1]}."
         )
+    if target and methods is not None and os.path.realpath(target) == os.path.realpath(methods):
+        raise InputError(f"--output and --methods both name {target}. Give each a file of its own.")
     folders = run_folders([Path(run) for run in runs])
     stored = [read_run(folder) for folder in folders]
+    if study is not None:
+        stored = presented_by(Path(study), stored)
     results = with_table_notes(summarize(stored))
+    if gain_over is not None:
+        results = with_gains(results, gain_over)
     if any(unstarted_runs(Path(run)) for run in runs):
         results = replace(results, finished=False)
-    text = render(results, stored, format_name, column_names, target.stem if target else "results", latex_width_pt)
+    table = build_table(results, column_names, percent, paper=format_name in FOR_PAPER)
+    text = render(results, stored, table, format_name, target.stem if target else "results", latex_width_pt, percent)
     if figures is not None:
-        make_folder(Path(figures), "--figures")  # first, since the output may lie in it
+        make_folder(Path(figures), "--figures")  # first, since the other files may lie in it
+    if methods is not None:
+        write_file(Path(methods), methods_text(results, Path(methods)).encode(), "--methods", folders)
     if target is not None:
         write_file(target, text.encode(), "--output", folders)
-    return Rendered(results, text, () if figures is None else _write_figures(results, stored, Path(figures)))
+    rendered = Rendered(
+        results, text, () if figures is None else _write_figures(results, stored, Path(figures), percent)
+    )
+    rendered._table = table
+    return rendered
 
 
-def _write_figures(results: Report, runs: Sequence[Run], folder: Path) -> tuple[Path, ...]:
-    from icot_perf.rendering.evidence import gather
+def _write_figures(results: Report, runs: Sequence[Run], folder: Path, percent: bool) -> tuple[Path, ...]:
     from icot_perf.rendering.figures import pictures
 
     paths = []
-    for picture in pictures(gather(results, runs), runs):
+    for picture in pictures(results, runs, percent):
         for file_type, content in picture.render().items():
             paths.append(folder / f"{picture.name}.{file_type}")
             write_file(paths[-1], content, "--figures", [Path(run.folder) for run in runs])

@@ -26,6 +26,16 @@ def command(
         list[str] | None,
         typer.Option(metavar="NAME,...", help=f"Beside Acc and Speed: {', '.join(NAMES)}; '' for none."),
     ] = None,
+    percent: Annotated[bool, typer.Option("--percent", help="Show accuracy from 0 to 100.")] = False,
+    gain_over: Annotated[
+        str | None, typer.Option(metavar="LABEL", help="Add each line's gain in Acc and Speed over this one.")
+    ] = None,
+    study: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Take labels, averages and quoted rows from this file.")
+    ] = None,
+    methods: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Also write the methods paragraph: .tex, .md or plain text.")
+    ] = None,
     figures: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Also write the figures here, as PDF, SVG and PNG.")
     ] = None,
@@ -38,14 +48,25 @@ def command(
         raise InputError(f"--json and --format {format_name} ask for different formats. Give one of them.")
     chosen = choose_format("json" if as_json else format_name, output)
     rendered = report(
-        *runs, format=chosen, output=output, columns=columns, figures=figures, latex_width_pt=latex_width_pt
+        *runs,
+        format=chosen,
+        output=output,
+        columns=columns,
+        figures=figures,
+        latex_width_pt=latex_width_pt,
+        percent=percent,
+        gain_over=gain_over,
+        methods=methods,
+        study=study,
     )
     if output is not None:
         notify(f"Wrote {output}.")
     elif chosen == "terminal":
-        print_report(rendered.results, choose_column_names(columns, chosen))
+        print_report(rendered.results, choose_column_names(columns, chosen), percent)
     else:
         emit(rendered.text.encode())
+    if methods is not None:
+        notify(f"Wrote {methods}.")
     if rendered.figures:
         notify(f"Wrote {len(rendered.figures)} figure files to {figures}.")
     elif figures is not None:

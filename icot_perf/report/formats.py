@@ -9,11 +9,13 @@ from icot_perf.records.runs import Run
 from icot_perf.rendering.columns import ON_SCREEN, check_names
 from icot_perf.rendering.data import to_csv, to_json
 from icot_perf.rendering.latex import to_latex
-from icot_perf.rendering.table import build_table
+from icot_perf.rendering.latex_text import escape
+from icot_perf.rendering.table import Table
 from icot_perf.rendering.terminal import to_text
-from icot_perf.text import suggestion
+from icot_perf.text import printable, suggestion
 
 _BY_SUFFIX = {".txt": "terminal", ".md": "markdown", ".tex": "latex", ".csv": "csv", ".json": "json", ".html": "html"}
+FOR_PAPER = ("markdown", "latex")
 FORMATS = tuple(_BY_SUFFIX.values())
 
 
@@ -39,13 +41,18 @@ def choose_column_names(names: str | Sequence[str] | None, format_name: str) -> 
 
 
 def render(
-    results: Report, runs: Sequence[Run], format_name: str, columns: Sequence[str], name: str, latex_width_pt: float
+    results: Report,
+    runs: Sequence[Run],
+    table: Table,
+    format_name: str,
+    name: str,
+    latex_width_pt: float,
+    percent: bool,
 ) -> str:
     if format_name == "json":
         return to_json(results) + "\n"
     if format_name == "csv":
         return to_csv(results)
-    table = build_table(results, columns)
     if format_name == "latex":
         return to_latex(table, name, latex_width_pt)
     if format_name == "markdown":
@@ -53,8 +60,21 @@ def render(
 
         return to_markdown(table)
     if format_name == "html":
-        from icot_perf.rendering.evidence import gather
         from icot_perf.rendering.page import to_html
 
-        return to_html(table, gather(results, runs), runs)
+        return to_html(table, results, runs, percent)
     return to_text(table)
+
+
+def methods_text(results: Report, file: Path) -> str:
+    """As LaTeX or Markdown if the file's suffix says so, and otherwise as plain text."""
+    if not results.methods:
+        raise InputError("Nothing has been measured yet, so there is no methods paragraph. Leave out --methods.")
+    paragraphs = map(printable, results.methods.split("\n\n"))
+    if file.suffix.lower() == ".tex":
+        paragraphs = map(escape, paragraphs)
+    elif file.suffix.lower() == ".md":
+        from icot_perf.rendering import markdown
+
+        paragraphs = map(markdown.escape, paragraphs)
+    return "\n\n".join(paragraphs) + "\n"

@@ -2,21 +2,26 @@
 
 import itertools
 import math
-import re
 import tomllib
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, get_args
 
+from msgspec.structs import replace
+
 from icot_perf.errors import InputError
+from icot_perf.records.presentation import Presentation
 from icot_perf.records.study import Dtype, Group, Row, Settings, Study, Value
+from icot_perf.records.sweeps import PLACEHOLDER, fill, swept_label
+from icot_perf.studies import presentation
 from icot_perf.studies.checks import as_list, check_keys, check_rules, convert, convert_values
 from icot_perf.studies.paths import code_path, model_path, task_path
 from icot_perf.text import suggestion
 
 STUDY_VERSION = 1
 MAX_BYTES, MAX_ROWS = 2**20, 5000
-_ROW_SETTINGS = tuple(field for field in Row.__struct_fields__ if field not in ("series", "sweep", "settings"))
+_NO_SETTINGS = ("series", "sweep", "settings", "average_over", "line")
+_ROW_SETTINGS = tuple(field for field in Row.__struct_fields__ if field not in _NO_SETTINGS)
 _SETTINGS = (
     *(field for field in Settings.__struct_fields__ if field != "trust_remote_code"),
     "format_version",
@@ -24,9 +29,8 @@ _SETTINGS = (
 )
 _GROUP_KEYS = ("label", "baseline", "dtype", "tasks", "rows")
 _TASK_KEYS = ("source", "question", "answer", "rule", "limit")
-_ROW_KEYS = (*_ROW_SETTINGS, "tasks", "sweep")
+_ROW_KEYS = (*_ROW_SETTINGS, "tasks", "sweep", "average_over")
 _TEMPLATES = ("label", "model", "base")  # where {task} and a sweep's keys are filled in
-_PLACEHOLDER = re.compile(r"\{(\w+)\}")
 
 _PATHS = {
     **dict.fromkeys(("model", "base"), model_path),
@@ -49,7 +53,7 @@ def read_study(path: Path, declared: Declared = lambda method, keys: ()) -> Stud
     document, where = _parse(path), str(path)
     if "trust_remote_code" in document:
         raise InputError(f"{path} cannot switch on trust_remote_code. Remove it, and give --trust-remote-code.")
-    _check_keys(document, [*_SETTINGS, "tasks", "groups", "slurm"], where)
+    _check_keys(document, [*_SETTINGS, "tasks", "groups", "slurm", *presentation.KEYS], where)
     if (version := document.pop("format_version", STUDY_VERSION)) != STUDY_VERSION:
         found = f"{path} has format_version {version!r}, and this release reads {STUDY_VERSION}"
         raise InputError(f"{found}. Correct it, or upgrade.")
@@ -57,6 +61,7 @@ def read_study(path: Path, declared: Declared = lambda method, keys: ()) -> Stud
     tasks = convert_values(tasks, str | Table, f"{where}, [tasks]")
     tables = convert(document.pop("groups", []), list[Table], f"{where}, [[groups]]")
     slurm = convert_values(document.pop("slurm", {}), str | int | bool, f"{where}, [slurm]")
+    shown = presentation.take_presentation(document, where)
     if not tasks or not tables:
         raise InputError(f"{path} has no {'[[groups]]' if tasks else '[tasks]'}. See docs/studies.md for an example.")
     folder, dtype = path.absolute().parent, document.pop("dtype", None)
@@ -71,8 +76,18 @@ def read_study(path: Path, declared: Declared = lambda method, keys: ()) -> Stud
         groups += _groups({"dtype": dtype} | table, sources, folder, counter, declared, f"{where}, group {number}")
     _refuse_repeats([(group.label, group.task) for group in groups], f"{where} has two groups")
     check_rules(groups, where)
+    presentation.check_presentation(shown, groups, where)
     swept = frozenset(key for table in tables for row in table["rows"] for key in row.get("sweep", ()))
-    return StudyFile(Study(convert(document, Settings, where), tuple(groups)), slurm, swept)
+    return StudyFile(Study(convert(document, Settings, where), tuple(groups), shown), slurm, swept)
+
+
+def read_presentation(path: Path) -> Presentation | None:
+    """Of a file that holds nothing else. None if it is a whole study."""
+    document = _parse(path)
+    if "groups" in document or "tasks" in document:
+        return None
+    check_keys(document, presentation.KEYS, str(path))
+    return presentation.take_presentation(document, str(path))
 
 
 def _parse(path: Path) -> Table:
@@ -126,24 +141,33 @@ def _groups(
     if not row_tables:
         raise InputError(f"{where} has no rows. Add a [[groups.rows]] with a label and a model.")
     rows: dict[str, list[Row]] = {task: [] for task in _chosen_tasks(table, list(sources), where)}
+    lines: list[tuple[str, str]] = []
     for number, row in enumerate(row_tables, 1):
         place = f"{where}, row {number}"
         own = _own_settings(row, folder, declared)
         _check_keys(row, [*_ROW_KEYS, *own], place)
         for task in _chosen_tasks(row, list(rows), place):
+            first = len(rows[task])
             for swept in _swept_rows(row, own, task, folder, place):
                 if next(counter) > MAX_ROWS:
                     raise InputError(f"{place} takes the study past {MAX_ROWS:,} rows. Split it into several.")
                 rows[task].append(swept)
+            lines += dict.fromkeys((swept.line, task) for swept in rows[task][first:] if swept.line)
     for task in filter(rows.get, rows):
-        fields = {"label": "", **table, "task": task, **sources[task], "rows": rows[task]}
-        group = convert(fields, Group, where)
-        labels = [row.label for row in group.rows]
-        _refuse_repeats([(label, task) for label in labels], f"{where} has two rows")
-        if group.baseline is not None and group.baseline not in labels:
-            found = f"{where}: the baseline {group.baseline!r} is not one of its rows on {task}"
-            raise InputError(f"{found}. {suggestion(group.baseline, labels)}")
-        yield group
+        labels = [(row.label, task) for row in rows[task]]
+        _refuse_repeats([*labels, *(line for line in lines if line[1] == task)], f"{where} has two rows")
+        group = convert({"label": "", **table, "task": task, **sources[task], "rows": rows[task]}, Group, where)
+        yield replace(group, baseline=_baseline(group, where))
+
+
+def _baseline(group: Group, where: str) -> str | None:
+    """A run divides by one row, so the first stands for a baseline that is a mean over seeds."""
+    labels = {row.line: row.label for row in reversed(group.rows) if row.line}
+    labels |= {row.label: row.label for row in group.rows}
+    if group.baseline is not None and group.baseline not in labels:
+        found = f"{where}: the baseline {group.baseline!r} is not one of its rows on {group.task}"
+        raise InputError(f"{found}. {suggestion(group.baseline, labels)}")
+    return group.baseline and labels[group.baseline]
 
 
 def _own_settings(row: Table, folder: Path, declared: Declared) -> Sequence[str]:
@@ -169,31 +193,30 @@ def _swept_rows(table: Table, own: Sequence[str], task: str, folder: Path, where
     sweep = convert_values(fields.pop("sweep", {}), list[Value], f"{where}, sweep")
     if twice := [key for key in sweep if key in fields]:
         raise InputError(f"{where} both sets and sweeps {twice[0]!r}. Keep one of the two.")
-    used = [name for key in ("model", "base") for name in _PLACEHOLDER.findall(str(fields.get(key)))]
+    used = [name for key in ("model", "base") for name in PLACEHOLDER.findall(str(fields.get(key)))]
     check_keys(sweep, [key for key in [*_ROW_SETTINGS, *own, *used] if key not in ("label", "task")], f"{where}, sweep")
     if not 0 < math.prod(map(len, sweep.values())) <= MAX_ROWS:
         raise InputError(f"{where} has a sweep of no rows, or of more than {MAX_ROWS:,}. Correct its lists.")
+    averaged = fields.get("average_over")
+    if averaged is not None and averaged not in list(sweep):
+        remedy = suggestion(str(averaged), sweep) if sweep else f"Add sweep.{averaged} = [...], or remove it."
+        raise InputError(f"{where}: average_over is {averaged!r}, which is no key of the row's sweep. {remedy}")
     for values in itertools.product(*sweep.values()):
         point = dict(zip(sweep, values, strict=True))
         filled = fields | {key: value for key, value in point.items() if key in (*_ROW_SETTINGS, *own)}
         settings = convert_values({key: filled.pop(key) for key in own if key in filled}, Value, where)
         for key in (key for key in _TEMPLATES if isinstance(filled.get(key), str)):
-            filled[key] = _fill(filled[key], point | {"task": task})
+            filled[key] = fill(filled[key], point | {"task": task})
         if point and isinstance(label := fields.get("label"), str):
-            unnamed = ", ".join(f"{key}={value}" for key, value in point.items() if f"{{{key}}}" not in label)
-            filled |= {
-                "series": _fill(label, {"task": task}),
-                "label": f"{filled['label']} ({unnamed})" if unnamed else filled["label"],
-            }
+            series = fill(label, {"task": task})
+            filled |= {"series": series, "label": swept_label(label, point, {"task": task})}
+            if averaged is not None:
+                others = {key: value for key, value in point.items() if key != averaged}
+                filled["line"] = swept_label(series, others, {averaged: "/".join(map(str, sweep[averaged]))})
         for key, resolve in _PATHS.items():
             if isinstance(filled.get(key), str):
                 filled[key] = resolve(filled[key], folder)
         yield convert(filled | {"stop": as_list(filled.get("stop")), "sweep": point, "settings": settings}, Row, where)
-
-
-def _fill(template: str, values: Table) -> str:
-    """Braces around anything else are the user's text."""
-    return _PLACEHOLDER.sub(lambda match: str(values.get(match[1], match[0])), template)
 
 
 def _refuse_repeats(names: list[tuple[str, str]], found: str) -> None:

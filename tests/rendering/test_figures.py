@@ -6,14 +6,13 @@ import pytest
 from PIL import Image
 
 from icot_perf.analysis.summary import summarize
-from icot_perf.rendering.evidence import gather
 from icot_perf.rendering.figures import pictures
 from tests.rendering.reports import HOSTILE
 from tests.runs import make_run, row, turn
 
 
-def plan(*runs):
-    return {picture.name: picture for picture in pictures(gather(summarize(runs), runs), runs)}
+def plan(*runs, percent=False):
+    return {picture.name: picture for picture in pictures(summarize(runs), runs, percent)}
 
 
 def throttled():

@@ -2,7 +2,6 @@ from html.parser import HTMLParser
 
 from icot_perf.analysis.summary import summarize
 from icot_perf.rendering import page
-from icot_perf.rendering.evidence import gather
 from icot_perf.rendering.table import build_table
 from tests.runs import make_run, row, turn
 
@@ -12,7 +11,7 @@ class Page(HTMLParser):
         super().__init__()
         self.tags, self.links, self.texts = [], [], []
         report = summarize([run])
-        self.source = page.to_html(build_table(report), gather(report, [run]), [run])
+        self.source = page.to_html(build_table(report), report, [run])
         self.feed(self.source)
 
     def handle_starttag(self, tag, attributes):

@@ -1,0 +1,60 @@
+"""What a row does for one example, on average: its tokens and passes, and where its time goes."""
+
+from collections.abc import Iterable
+from statistics import fmean
+
+from msgspec.structs import replace
+
+from icot_perf.analysis.measurements import Measurement
+from icot_perf.analysis.results import Result
+
+__all__ = ["mean_of_all", "with_phases", "with_work"]
+
+
+def mean_of_all(values: Iterable[float | None]) -> float | None:
+    """None if any is missing, since the mean of the others would be another quantity."""
+    known = []
+    for value in values:
+        if value is None:
+            return None
+        known.append(value)
+    return fmean(known)
+
+
+def with_work(result: Result, row: Measurement) -> Result:
+    samples = row.samples.values()
+    tokens = fmean(len(sample.token_ids) for sample in samples)
+    reasoning = mean_of_all(sample.reasoning_tokens for sample in samples)
+    passes = mean_of_all(map(row.passes, samples))
+    hidden = mean_of_all(None if (own := row.passes(one)) is None else own - len(one.token_ids) for one in samples)
+    return replace(
+        result,
+        prompt_tokens_per_example=fmean(len(sample.prompt_ids) for sample in samples),
+        tokens_per_example=tokens,
+        reasoning_tokens_per_example=reasoning,
+        answer_tokens_per_example=None if reasoning is None else tokens - reasoning,
+        passes_per_example=passes,
+        hidden_passes_per_example=hidden if hidden is None or hidden >= 0 else None,  # a pass may give several tokens
+        joules_per_example=None if row.record.interpreted else row.record.joules_per_example,
+        peak_memory_bytes=row.record.peak_memory_bytes,
+    )
+
+
+def with_phases(result: Result, row: Measurement) -> Result:
+    """The probe's times, with its decode step taken as often as the timed outputs needed one.
+
+    Thought lasts from the prefill to the first token of the answer, so it has a step for each reasoning token.
+    """
+    if (phases := row.record.phases) is None:
+        return result
+    result = replace(result, prefill_ms=phases.prefill_ns / 1e6, host_ms=phases.host_ns / 1e6)
+    steps = [(max(0, len(sample.token_ids) - 1), sample.reasoning_tokens) for sample in row.valid_samples]
+    all_steps = fmean(count for count, _ in steps)
+    if all_steps and phases.decode_step_ns is None:
+        return result
+    hidden_ms, step_ms = phases.hidden_ns / 1e6, (phases.decode_step_ns or 0) / 1e6
+    result = replace(result, thought_and_answer_ms=hidden_ms + step_ms * all_steps)
+    thinking = mean_of_all(None if reasoning is None else min(reasoning, count) for count, reasoning in steps)
+    if thinking is None:
+        return result
+    return replace(result, thought_ms=hidden_ms + step_ms * thinking, answer_ms=step_ms * (all_steps - thinking))
