@@ -37,14 +37,14 @@ class Part(NamedTuple):
     warnings: tuple[Note, ...]  # what a row that is divided by this one must repeat
     as_measured: bool = True
 
-    def changed(self, speed: Jackknife | None, notes: Iterable[Note] = (), **fields: Any) -> "Part":
+    def changed(self, speed: Jackknife | None, added: Iterable[Note] = (), /, **fields: Any) -> "Part":
         result = replace(self.result, **fields)
         is_baseline = result.label == result.baseline
         result = replace(
             result,
             speed_normalized=speed and (1.0 if is_baseline else speed.value),
             speed_interval=speed.interval if speed and not is_baseline else None,
-            notes=tuple(dict.fromkeys([*result.notes, *notes])),
+            notes=tuple(dict.fromkeys([*result.notes, *added])),
         )
         return self._replace(result=result, speed=speed, as_measured=False)
 
@@ -85,7 +85,7 @@ def over_tasks(parts: Sequence[Part], label: str, tasks: tuple[str, ...], run: s
     if len({(one.baseline, one.dtype, one.conditions.device, one.conditions.threads) for one in results}) > 1:
         text = "No average of times is stated, since its tasks differ in baseline, dtype, device or threads."
         return parts[0].changed(None, [Note("no-average", text)], **fields)
-    return parts[0].changed(_mean_speed(parts), (), **fields | _means(results, _OF_THE_CLOCK))
+    return parts[0].changed(_mean_speed(parts), **fields | _means(results, _OF_THE_CLOCK))
 
 
 def over_seeds(parts: Sequence[Part]) -> Part:

@@ -52,7 +52,7 @@ def _sentences(report: Report, runs: Sequence[Run]) -> Iterator[str]:
         "the host; it leaves out loading, compiling, tokenizing and scoring. Accuracy and latency come from the same "
         "calls."
     )
-    yield from _rounds(rows, runs[0])
+    yield from _rounds(rows, runs)
     yield from _statistics(report, folders)
     if not all(run.manifest.finished for run in runs):
         yield "Measuring is unfinished."
@@ -114,17 +114,17 @@ def _warm_up(run: Run) -> str:
     return "Before timing, each row ran every prompt length once, and then a quarter of a second of calls."
 
 
-def _rounds(rows: Sequence[Measurement], run: Run) -> Iterator[str]:
+def _rounds(rows: Sequence[Measurement], runs: Sequence[Run]) -> Iterator[str]:
     sizes = listed(dict.fromkeys(f"{row.turn.task}: {len(row.samples)}" for row in rows))
     orders = [_TURNS[way] for way in dict.fromkeys(row.turn.interleave for row in rows if len(row.turn.rows) > 1)]
     within = f", and {', or '.join(orders)}" * bool(orders)
     rounds = _count([row.rounds for row in rows], "round")
     yield f"The examples of each task ({sizes}) were divided among {rounds}{within}."
-    if any(row.turn_index != other.turn_index and row.place[:2] == other.place[:2] for row in rows for other in rows):
+    if any(len({(turn.group, turn.task) for turn in run.manifest.turns}) < len(run.manifest.turns) for run in runs):
         yield "Rows that did not fit in memory together were measured apart, each part with any baseline beside it."
-    attempts = {(one.start_unix_time_s, one.turn, one.round): one for row in rows for one in row.attempts}.values()
+    attempts = {id(one): one for row in rows for one in row.attempts}.values()  # the rows of a turn share them
     if any(reading.after.card and reading.after.card.sm_clock_mhz for one in attempts for reading in one.readings):
-        tolerance = run.manifest.study.settings.clock_tolerance
+        tolerance = runs[0].manifest.study.settings.clock_tolerance
         yield (
             "A round was invalid if the card reported a thermal, hardware or power-brake slowdown, or if the rows' SM "
             f"clocks were more than {100 * tolerance:g}% apart for a reason other than the power limit."

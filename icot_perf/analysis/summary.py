@@ -31,13 +31,13 @@ _LIBRARIES = ("icot-perf", "torch", "transformers", "triton", "cuda")
 
 def summarize(runs: Sequence[Run]) -> Report:
     """One `Result` for each row on each engine, run by run, in the order of each run's study."""
-    found = {run.folder: list(_results(run)) for run in runs}
+    found = {id(run): list(_results(run)) for run in runs}
     presentation = _joined([run.manifest.study.presentation for run in runs])
-    parts = ([part for run in alike for _, part in found[run.folder]] for alike in repeats(runs))
+    parts = ([part for run in alike for _, part in found[id(run)]] for alike in repeats(runs))
     report = Report(
         runs=tuple(run.folder for run in runs),
         finished=all(run.manifest.finished for run in runs),
-        rows=tuple(result for run in runs for result, _ in found[run.folder]),
+        rows=tuple(result for run in runs for result, _ in found[id(run)]),
         pooled=pool(parts, presentation.averages),
         presentation=presentation,
     )

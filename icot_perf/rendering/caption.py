@@ -18,8 +18,8 @@ def caption(report: Report, lines: Sequence[Result], columns: Sequence[Column], 
         f"Acc is exact-match accuracy{' in percent' * (PERCENT in columns)}.",
         f"Speed is examples per second at batch 1, relative to {divisor}.",
         *(column.meaning for column in columns),
-        *_pooling(report, intervals),
         "Ranges are 95% intervals." * intervals,
+        *_pooling(report, intervals),
         describe(report.rows),
         "Measuring is unfinished." * (not report.finished),
     ]
@@ -35,6 +35,7 @@ def _pooling(report: Report, intervals: bool) -> Iterator[str]:
     if seeded:
         over = (what + f" ({', '.join(labels)})" * (len(seeded) > 1) for what, labels in seeded.items())
         yield f"A line with ± gives means, and the sample standard deviation, over {listed(over)}."
+        yield "Its range is the uncertainty of measuring these checkpoints, not of training others." * intervals
     for label, tasks in dict.fromkeys((line.task, line.tasks) for line in report.pooled if is_average(line)):
         yield f"{text(label)} is the unweighted mean over {listed(map(text, tasks))}."
     if counts := sorted({line.processes for line in report.lines() if isinstance(line, Pooled)} - {1}):

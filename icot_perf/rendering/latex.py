@@ -159,11 +159,7 @@ class _Layout(NamedTuple):
     def _heading(self, task: int, column: int) -> str:
         """Over figures with an sd, it stands in the middle."""
         heading = escape(self.table.columns[column])
-        return (
-            rf"\hfill {heading}\hfill\null"
-            if any(one.cells[column].sd for one in self.table.entries(task))
-            else heading
-        )
+        return rf"\hfill {heading}\hfill\null" if self.table.tails[task, column][1] else heading
 
     def _block(self, block: Block, band: _Band) -> Iterator[str]:
         yield r"\midrule"
@@ -217,7 +213,7 @@ class _Layout(NamedTuple):
                 figure = (
                     max(_ems(cell.text + self.table.padding(cell, task, column)[0]) for cell in cells) * style.em_pt
                 )
-                figure += max(_ems(entry.cells[column].sd) for entry in self.table.entries(task)) * _INTERVAL.em_pt
+                figure += _ems(self.table.tails[task, column][1]) * _INTERVAL.em_pt
                 interval = max(_ems(cell.interval) for cell in cells) * _INTERVAL.em_pt
                 own += max(figure, interval, _ems(self.table.columns[column]) * style.em_pt) + 2 * style.tabcolsep_pt
             title = min(most_pt, _ems(self.table.tasks[task]) * style.em_pt)

@@ -78,9 +78,7 @@ def _draw(
     )
     if points:
         x, y, arms = zip(*points, strict=True)
-        axes.errorbar(
-            x, y, yerr=list(zip(*arms, strict=True)), elinewidth=0.8, capsize=1.5, **style | {"markersize": 4}
-        )
+        axes.errorbar(x, y, yerr=list(zip(*arms, strict=True)), elinewidth=0.8, capsize=1.5, **style)
     for line in series.lines:
         if key not in line.sweep and (value := column.value(line)) is not None:
             axes.plot([min(places.values()), max(places.values())], [column.scale * value] * 2, zorder=1, **style)

@@ -3,8 +3,9 @@
 Every string in it is plain text without control characters. Each format escapes the rest in its own way.
 """
 
+import re
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import product
 from typing import NamedTuple
 
@@ -59,6 +60,7 @@ class Table(NamedTuple):
     blocks: tuple[Block, ...]
     notes: dict[str, str]  # by mark
     caption: str
+    tails: dict[tuple[int, int], tuple[str, str]]  # the longest fraction and sd under each task and column, in zeros
 
     def entry(self, line: Line, task: int) -> Entry:
         return line.entries.get(task, Entry((Cell(""),) * len(self.columns)))
@@ -68,8 +70,7 @@ class Table(NamedTuple):
 
     def padding(self, cell: Cell, task: int, column: int) -> tuple[str, str]:
         """What must take up room, unseen, after a cell's figure and after its sd, for decimal points to be in line."""
-        cells = [entry.cells[column] for entry in self.entries(task)]
-        fraction, sd = max((one.fraction for one in cells), key=len), max((one.sd for one in cells), key=len)
+        fraction, sd = self.tails[task, column]
         return (fraction[len(cell.fraction) :], sd[len(cell.sd) :]) if cell.text else ("", "")
 
     def blocks_under(self, tasks: Sequence[int]) -> list[Block]:
@@ -117,7 +118,20 @@ def build_table(report: Report, column_names: Sequence[str] = (), percent: bool 
         blocks=tuple(blocks),
         notes={mark: printable(text) for text, mark in frame.marks.items()},
         caption=caption(report, rows, columns, intervals),
+        tails=_tails(blocks),
     )
+
+
+def _tails(blocks: Sequence[Block]) -> dict[tuple[int, int], tuple[str, str]]:
+    cells = defaultdict(list)
+    for task, entry in (item for block in blocks for line in block.lines for item in line.entries.items()):
+        for column, cell in enumerate(entry.cells):
+            cells[task, column].append(cell)
+
+    def longest(texts: Iterable[str]) -> str:
+        return re.sub(r"\d", "0", max(texts, key=len))
+
+    return {key: (longest(one.fraction for one in own), longest(one.sd for one in own)) for key, own in cells.items()}
 
 
 def _notes_of_the_task(rows: Sequence[Result], task: str) -> set[str]:

@@ -127,7 +127,7 @@ class _Band:
         return Text.assemble((cell.text, "bold" if cell.best else ""), digits, cell.sd + sd and f" {cell.sd}{sd}")
 
     def _result_lines(self, line: Line) -> Iterator[Text]:
-        label = line.label
+        label: str = line.label
         if cell_len(label) > self.label_width:
             yield Text(label)
             label = ""

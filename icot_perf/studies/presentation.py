@@ -18,7 +18,7 @@ def take_presentation(document: dict[str, Any], where: str) -> Presentation:
     labels = convert_values(document.pop("labels", {}), str | dict, f"{where}, [labels]")
     quoted = convert(document.pop("quoted", []), list[dict[str, Any]], f"{where}, [[quoted]]")
     return Presentation(
-        {convert(label, Label, f"{where}, [averages]"): tasks for label, tasks in averages.items()},  # type: ignore[arg-type]
+        {convert(label, Label, f"{where}, [averages]"): tasks for label, tasks in averages.items()},
         {label: _wording(value, f"{where}, [labels], {label}") for label, value in labels.items()},
         tuple(_quoted(table, f"{where}, quoted row {number}") for number, table in enumerate(quoted, 1)),
     )

@@ -122,3 +122,13 @@ def test_outputs_in_the_right_form_clear_the_format(failing):
     (found,) = notes(row("model", correct=False, **script))
     assert "fails on these examples" in found["stop-rule"]
     assert set(flags(found["stop-rule"])) <= {"max-new-tokens"}
+
+
+def test_a_stop_string_is_a_normal_end():
+    assert notes(row("model", stop_reason="stop"), row("baseline", stop_reason="stop")) == [{}, {}]
+
+
+@pytest.mark.parametrize(("own_loop", "cause"), [(False, "a stop string"), (True, "own loop")])
+def test_an_early_stop_gets_no_advice_about_eos(own_loop, cause):
+    (found,) = notes(row("model", stop_reason="stop", own_loop=own_loop, eos_count=1, text="", **NO_ANSWER))
+    assert cause in found["stop-rule"] and "eos" not in found["stop-rule"].lower()

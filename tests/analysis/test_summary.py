@@ -3,7 +3,7 @@ import sys
 
 import numpy as np
 import pytest
-from msgspec.structs import asdict, replace
+from msgspec.structs import asdict, fields, replace
 from scipy import stats
 
 from icot_perf import store
@@ -13,7 +13,7 @@ from icot_perf.analysis.summary import summarize
 from icot_perf.records.runs import Parity
 from tests.runs import make_run, row, turn, write_run
 
-FIGURES = Result.__struct_fields__[Result.__struct_fields__.index("correct") : -2]
+FIGURES = {field.name for field in fields(Result) if field.default is None} - {"series", "failure"}
 TIMES = {field for field in FIGURES if field.startswith(("speed", "latency", "examples_per_s", "joules"))}
 HOT = {"clock_event_reasons": 0x20}
 

@@ -3,6 +3,9 @@
 from msgspec.structs import replace
 
 from icot_perf.analysis.results import Conditions, Note, Report, Result
+from icot_perf.analysis.summary import summarize
+from icot_perf.records.presentation import Presentation, Quoted, Wording
+from tests.runs import make_run, row, seeds, turn
 
 CARD = Conditions("NVIDIA H100 80GB HBM3", None, 1980, 2619, 700.0)
 CPU = Conditions("Some CPU", 2, None, None, None)
@@ -79,6 +82,15 @@ def paper():
         for label, (accuracy, speed) in methods.items()
     ]
     return report_of(*rows)
+
+
+def seeded():
+    """Three seeds on four tasks, with an average, a reworded label and a quoted row."""
+    scripts = [{"correct": lambda example, count=count: example < count} for count in (10, 12, 14)]
+    turns = [turn(*seeds("ours", *scripts), row("baseline"), task=task, generated=True) for task in "ABCD"]
+    quoted = Quoted("Theirs $", "A & B (2025)", {"A": 34.15, "B": 99, "C": 98, "D": 96})
+    presentation = Presentation({"OOD": tuple("BCD")}, {"ours": Wording("Ours, k=2", "Ours, $k=2$")}, (quoted,))
+    return summarize([make_run(*turns, presentation=presentation)])
 
 
 def hostile():

@@ -6,9 +6,10 @@ import pytest
 from PIL import Image
 
 from icot_perf.analysis.summary import summarize
+from icot_perf.records.runs import Phases
 from icot_perf.rendering.figures import pictures
 from tests.rendering.reports import HOSTILE
-from tests.runs import make_run, row, turn
+from tests.runs import make_run, row, seeds, turn
 
 
 def plan(*runs, percent=False):
@@ -69,6 +70,54 @@ def test_the_legend_carries_the_notes():
     run = make_run(turn(row("model", timing_only=True), row("baseline"), rounds_done=4))
     texts = [text.get_text() for text in plan(run)["latency-4x4-hf"].draw().legends[0].get_texts()]
     assert texts == ["model (timing-only)", "baseline", "All rows: unfinished"]
+
+
+def test_a_legend_leaves_out_what_changes_no_figure():
+    run = make_run(turn(row("model", joules_unavailable="No counter."), row("baseline")), gpu=True)
+    assert [text.get_text() for text in plan(run)["latency-4x4-hf"].draw().legends[0].get_texts()] == [
+        "model",
+        "baseline",
+    ]
+
+
+def swept(task, values=(4, 1)):
+    rows = [one for k in values for one in seeds("m", *(scores(10 + len(str(k)) * n) for n in (0, 2, 4)), k=k)]
+    return turn(*rows, row("baseline", latency_ms=5.0), task=task)
+
+
+def scores(count):
+    return {"correct": lambda example: example < count}
+
+
+def test_a_sweep_has_a_panel_for_each_task_with_the_mean_and_sd_over_seeds():
+    pictures = plan(make_run(swept("a", (10, 1)), swept("b", (10, 1))), percent=True)
+    assert [name for name in pictures if "sweep" in name] == ["sweep-k-hf"]
+    accuracy, speed, other, _ = pictures["sweep-k-hf"].draw().axes
+    assert (accuracy.get_title(), other.get_title(), speed.get_xlabel()) == ("a", "b", "k")
+    curve, _, (bars,) = accuracy.containers[0]
+    assert curve.get_xydata().ravel() == pytest.approx([1, 60, 10, 70])
+    assert bars.get_segments()[1][:, 1] == pytest.approx([50, 90])
+    assert [list(line.get_ydata()) for line in (speed.containers[0][0], speed.lines[-1])] == [[0.5, 0.5], [1, 1]]
+
+
+def test_a_sweep_of_words_keeps_their_order():
+    axes = plan(make_run(swept("a", ("z", "$b"))))["sweep-k-hf"].draw().axes[0]
+    assert [label.get_text() for label in axes.get_xticklabels()] == ["z", "$b"]
+
+
+def test_a_sweep_that_recorded_no_values_still_has_its_curve():
+    rows = [row(f"m{ms}", latency_ms=ms, asked={"series": "m"}) for ms in (20, 40)]
+    pictures = plan(make_run(turn(*rows, row("baseline"))))
+    assert [[0.5, 1], [0.25, 1]] in [
+        line.get_xydata().tolist() for line in pictures["accuracy-speed-4x4-hf"].draw().axes[0].lines
+    ]
+    assert not [name for name in pictures if "sweep" in name]
+
+
+def test_phases_are_stacked():
+    model = row("model", phases=Phases(3_000_000, 2_000_000, 1_000_000, 500_000), reasoning_tokens=1)
+    bars = plan(make_run(turn(model)))["phases-4x4-hf"].draw().axes[0].patches
+    assert [(bar.get_x(), bar.get_width()) for bar in bars] == [(0, 3), (3, 3), (6, 3), (9, 0.5)]
 
 
 def test_names_are_safe_and_distinct():

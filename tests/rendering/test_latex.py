@@ -10,7 +10,7 @@ from icot_perf.rendering.columns import NAMES
 from icot_perf.rendering.latex import to_latex
 from icot_perf.rendering.latex_text import escape
 from icot_perf.rendering.table import build_table
-from tests.rendering.reports import hostile, paper, report_of, result
+from tests.rendering.reports import hostile, paper, report_of, result, seeded
 
 
 @pytest.fixture
@@ -20,10 +20,10 @@ def typeset(tmp_path):
         if shutil.which(program) is None:
             (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{program} is not installed")
 
-    def run(fragment, preamble=""):
+    def run(fragment, preamble="", options=""):
         (tmp_path / "table.tex").write_text(fragment, encoding="ascii")
         (tmp_path / "paper.tex").write_text(
-            rf"\documentclass{{article}}\usepackage{{booktabs}}{preamble}\begin{{document}}\input{{table}}\end{{document}}"
+            rf"\documentclass[{options}]{{article}}\usepackage{{booktabs}}{preamble}\begin{{document}}\input{{table}}\end{{document}}"
         )
         command = ["pdflatex", "-interaction=nonstopmode", "-halt-on-error", "-no-shell-escape", "paper"]
         done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, errors="replace")
@@ -53,6 +53,25 @@ def test_with_intervals_it_fits_one_page(typeset):
 def test_a_wider_page_takes_all_five_tasks_with_intervals(typeset):
     source = to_latex(build_table(paper(), ["intervals"]), width_pt=500)
     assert "4×4 5×5 7×7 9×9 11×11" in " ".join(typeset(source, r"\setlength{\textwidth}{500pt}").split())
+
+
+@pytest.mark.parametrize(("options", "width_pt"), [("onecolumn", 345), ("twocolumn", 345), ("twocolumn", 229)])
+def test_seeds_averages_and_quoted_rows_fit_one_column_and_two(typeset, options, width_pt):
+    source = to_latex(build_table(seeded(), percent=True, paper=True), width_pt=width_pt)
+    assert "{Ours, $k=2$}" in source and r"Theirs $\$$" in source
+    text = "".join(typeset(source, options=options).split())
+    assert "Ours,k=2" in text and "60.0±10.0" in text and "QuotedfromA&B(2025)" in text
+
+
+def test_decimal_points_are_in_line_whatever_the_marks_bold_and_digits(typeset, tmp_path):
+    marks = tuple(Note("notice", str(number)) for number in range(3))
+    rows = [
+        result(label=f"r{i}", speed_normalized=speed, notes=marks[:i]) for i, speed in enumerate((0.017, 0.52, 0.91))
+    ]
+    typeset(to_latex(build_table(report_of(*rows))))
+    words = subprocess.check_output(["pdftotext", "-bbox", "paper.pdf", "-"], cwd=tmp_path, encoding="utf-8")
+    starts = [float(x) for x in re.findall(r'xMin="([\d.]+)"[^>]*>0\.(?:017|52|91)', words)]
+    assert len(starts) == 3 and max(starts) - min(starts) < 0.5
 
 
 def test_a_long_table_goes_on_with_its_notes(typeset):

@@ -20,4 +20,4 @@ def test_figures_keep_their_digits_bold_and_marks():
     html = PARSER.render(to_markdown(build_table(paper(), ["intervals"])))
     assert html.count("<tr>") == 11
     assert "11×11 Speed</th>" in html and ">0.290 (0.277–0.292)<" in html
-    assert "<strong>1.02</strong> (1.004–1.04) <sup>a</sup>" in html
+    assert "<strong>1.02</strong> (1.004–1.04)</td>" in html and "><sup>a</sup></td>" in html

@@ -52,10 +52,11 @@ def test_rows_without_a_heading_come_before_any_heading():
     assert [block.heading for block in table.blocks] == ["", "GPT-2 Small"]
 
 
-def test_ties_are_all_bold_and_a_lone_figure_is_not():
+def test_ties_for_the_best_are_all_bold_but_no_column_of_ties_or_lone_figure():
     rows = [result(label="a"), result(label="b", accuracy=0.9961, speed_normalized=None)]
     table = build_table(report_of(*rows))
-    assert (bold(table, 0), bold(table, 1)) == (["a", "b"], [])
+    assert (bold(table, 0), bold(table, 1)) == ([], [])
+    assert bold(build_table(report_of(*rows, result(label="c", accuracy=0.5))), 0) == ["a", "b"]
 
 
 @pytest.mark.parametrize(

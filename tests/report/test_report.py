@@ -29,7 +29,7 @@ def cli(*arguments, options=()):
 
 
 @pytest.mark.parametrize("name", FORMATS)
-def test_every_note_is_in_every_format(tmp_path, name):
+def test_every_finding_is_in_every_format_and_advice_in_none_for_a_paper(tmp_path, name):
     hot = row("hot", after=lambda round_index, _: {"clock_event_reasons": 0x40} if round_index == 0 else None)
     rows = [hot, row("timed", timing_only=True), row("long", stop_reason="cap", correct=False), row("baseline")]
     write_run(
@@ -42,7 +42,9 @@ def test_every_note_is_in_every_format(tmp_path, name):
     assert any(note.kind == "stop-rule" for note in notes)
     text = rendered.text.replace("&#39;", "'").replace("\\_", "_") if name != "latex" else rendered.text
     for note in notes:
-        assert (escape(note.text) if name == "latex" else note.text) in text
+        finding, advice = (escape(part) if name == "latex" else part for part in (note.finding, note.advice))
+        assert finding in text
+        assert not advice or (advice in text) == (name not in ("latex", "markdown"))
 
 
 def test_a_run_counts_once_by_any_name(run, tmp_path):

@@ -1,3 +1,4 @@
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -6,6 +7,7 @@ from icot_perf.methods import METHODS
 from icot_perf.planning.dry_run import preview_study
 from icot_perf.studies.files import read_study
 from icot_perf.studies.options import resolve_study
+from icot_perf.tasks.hub import parse_split
 
 PROFILES = Path(__file__).parents[2].resolve() / "profiles"
 # With GPT-2's tokenizer: the prompt, and what an implicit and an explicit model generate.
@@ -23,6 +25,18 @@ def test_the_paper_s_studies_score_only_the_checkpoints_that_were_released(name,
         assert {method for method, row in rows.items() if row.timing_only} == {"no-cot", "explicit-cot"}
         assert rows["no-cot"].model == rows["explicit-cot"].model == rows["icot-si"].model
         assert Path(rows["icot-si"].model).parent.name == Path(group.source).parent.name  # trained on that task
+
+
+def test_the_four_set_study_averages_every_row_over_its_seeds():
+    study = read_study(PROFILES / "latent-four-sets.toml").study
+    assert [parse_split(group.source).split for group in study.groups] == ["test", "train", "test", "train+test"]
+    assert study.presentation.averages == {"OOD average": tuple(group.task for group in study.groups[1:])}
+    for group in study.groups:
+        assert group.baseline == "No CoT (seed=1)"
+        assert Counter(row.line for row in group.rows) == dict.fromkeys(
+            ["Explicit CoT", "No CoT", "Coconut", "CODI"], 3
+        )
+        assert len({row.model for row in group.rows}) == 12 and {row.method for row in group.rows} <= METHODS.keys()
 
 
 def test_the_timing_study_has_the_lengths_of_the_paper_s_format():
