@@ -48,7 +48,7 @@ def measure(study: Study, folder: Path, repeats: Sequence[Path] = (), held: Held
         # The engines are checked in other processes, so before this one takes the card.
         choices = None if stored else choose_for_groups(groups, study.settings, target, check_on_a_card)
         device = stack.enter_context(open_device(target, study.settings.threads))._replace(is_shared=bool(baton))
-        started = device.snapshot()
+        started = device._replace(card=None).snapshot()
         plan = RunPlan(study, groups, device)
         manifest = plan.resumed(folder, stored) if stored else plan.started(choices or [])
         if not existed:
@@ -57,7 +57,7 @@ def measure(study: Study, folder: Path, repeats: Sequence[Path] = (), held: Held
         writer = store.RunWriter(folder, manifest)
         stack.enter_context(_recording_the_end(writer))
         warn_if_traced()
-        _warn_if_busy(device, started)
+        _warn_if_busy(device._replace(card=None), started)
         if baton:
             baton.wait([-1, 0], alone=False, memory=plan.memory(manifest), modules=own_modules())
 

@@ -38,7 +38,7 @@ def diagnose(
             phases = list(phase_findings(match, old, new, split, change_ms, named_ms))
     conditions = [*telemetry_findings(match, shown, reach), *difference_findings(match, reach)]
     conditions += host_speed_findings(match, latency)
-    about = [*_accuracy(accuracy), *(list(_speed(speed, latency, baseline)) or _shared(shown, baseline))]
+    about = [*_accuracy(accuracy), *_shared(shown, baseline), *_speed(speed, latency, baseline)]
     if shown and not any((finding.share or 0.0) >= NOTABLE for finding in (*conditions, *work, *kernels)):
         about.append(_no_cause(leads=bool(conditions or work)))
     # Among equal shares the order here stands, so a cause comes before the phase in which it shows.

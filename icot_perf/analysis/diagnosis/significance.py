@@ -139,8 +139,8 @@ def _spread_of_rounds(match: Match, quantity: _Quantity) -> _Spread | None:
     changes = []
     for left_out in set(cut):
         rest = [example for example, number in zip(examples, cut, strict=True) if number != left_out]
-        old, new = (fmean(quantity(process, rest) for process in side.timed) for side in (match.old, match.new))
-        changes.append(new - old)
+        old, new = (fmean(math.exp(quantity(one, rest)) for one in side.timed) for side in (match.old, match.new))
+        changes.append(math.log(new / old))
     return _Spread(math.sqrt(variance(changes) * (rounds - 1) ** 2 / rounds), rounds - 1)
 
 
