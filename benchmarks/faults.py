@@ -80,7 +80,7 @@ _TANH_OWN_SHARE = 0.8  # the way from the dispatcher into Python costs the rest
 
 
 def card(share: float) -> None:
-    """The real NVML binding on the tests' stand-in. No card slows this CPU, so the passes are stretched with its clock."""
+    """The real NVML binding on the tests' stand-in. No card slows this CPU, so the passes are stretched to match."""
     stand_in = importlib.import_module("tests.machine.nvml_stand_in")
     nvml = _in_force.enter_context(stand_in.stand_in(_in_force.enter_context(tempfile.TemporaryDirectory())))
     if share:

@@ -112,8 +112,10 @@ def _python(*arguments: object, prefix: tuple[str, ...] = ()) -> None:
 
 def tests(setting: Setting) -> Figures:
     """The kernels against their references, and the triton engine's contract, in real CUDA graphs."""
-    selection = setting.pick(["-n", "6", "-k", "not compiled"], ["-k", "test_a_banned_id and triton"])
-    files = ("tests/kernels/test_values.py", "tests/engines/test_contract.py")
+    selection = setting.pick(
+        ["-n", "6", "-k", "not compiled and not every_engine"], ["-k", "test_a_banned_id and triton"]
+    )
+    files = ("tests/kernels/test_values.py", "tests/engines/test_contract.py", "tests/methods/test_adaptive.py")
     _python("-m", "pytest", "-q", "-p", "no:cacheprovider", *selection, *files)
     yield "files", files
 

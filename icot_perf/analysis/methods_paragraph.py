@@ -120,6 +120,8 @@ def _rounds(rows: Sequence[Measurement], runs: Sequence[Run]) -> Iterator[str]:
     within = f", and {', or '.join(orders)}" * bool(orders)
     rounds = _count([row.rounds for row in rows], "round")
     yield f"The examples of each task ({sizes}) were divided among {rounds}{within}."
+    if any(row.record.primed for row in rows):
+        yield "A model small enough for the device's caches made one short untimed call each time that it took over."
     if any(len({(turn.group, turn.task) for turn in run.manifest.turns}) < len(run.manifest.turns) for run in runs):
         yield "Rows that did not fit in memory together were measured apart, each part with any baseline beside it."
     attempts = {id(one): one for row in rows for one in row.attempts}.values()  # the rows of a turn share them

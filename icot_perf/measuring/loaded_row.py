@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
 from typing import Any, TypeVar
 
 import torch
@@ -55,15 +56,16 @@ class LoadedRow:
         while time.monotonic() < deadline:
             time_calls(self.runner, [short])
 
-    def prime(self, example: int) -> None:
-        """An uncounted pass or two, after other work has had the device's caches. Its prompt is the one before.
+    @cached_property
+    def is_primed(self) -> bool:
+        """Weights too large for any cache have nothing to win back, and the user's own loop cannot be cut short."""
+        fits = self.prepared.checkpoint.parameters * self._dtype.itemsize <= PRIMED_BYTES
+        return fits and not (self.prepared.own_loop or self.engine.interpreted)
 
-        Weights too large for any cache have nothing to win back, and the user's own loop cannot be cut short.
-        """
-        prepared = self.prepared
-        fits = prepared.checkpoint.parameters * self._dtype.itemsize <= PRIMED_BYTES
-        if fits and not (prepared.own_loop or self.engine.interpreted):
-            request = prepared.requests[example - 1]
+    def prime(self, example: int) -> None:
+        """An uncounted pass or two on the prompt before, after other work has had the device's caches."""
+        if self.is_primed:
+            request = self.prepared.requests[example - 1]
             time_calls(self.runner, [request._replace(max_new_tokens=min(request.max_new_tokens, PRIMING_TOKENS))])
 
     def gate_outputs(self) -> list[Output]:
@@ -107,7 +109,7 @@ class LoadedRow:
         allowed = _STEPPING_SHARE[self._dtype.itemsize] * whole.logits.abs().max()
         return (
             "The model's forward gives other logits token by token than in one pass. Unless that is meant, it keeps "
-            "state outside its cache, and these outputs are not the model's: write Method.generate.",
+            "state outside its cache, and these outputs are not the model's.\nWrite Method.generate.",
         ) * bool((stepped.logits[-1] - whole.logits[0]).abs().max() > allowed)
 
     @property

@@ -61,7 +61,7 @@ class LoadedTurn:
                 self._stage(f"preparing {record.label} on {record.engine}")
                 with self._setting_up(position):
                     self._live[position] = row = LoadedRow(planned, self._device.torch, shared)
-                    self._update(position, replace(record, setup_s=row.setup_s))
+                    self._update(position, replace(record, setup_s=row.setup_s, primed=row.is_primed))
 
     def gate(self) -> None:
         self._wait(GATE)

@@ -83,7 +83,7 @@ class RunPlan:
         resuming.check_machine(folder, stored.environment, self._device.environment())
         settings, device = self._study.settings, self._device.torch
         turns = tuple(resuming.resumed_turn(folder, turn, self.turn(turn), settings, device) for turn in stored.turns)
-        return replace(stored, turns=turns, resumes=stored.resumes + 1)
+        return replace(stored, study=stored.study.presented_as(self._study), turns=turns, resumes=stored.resumes + 1)
 
     def memory(self, manifest: Manifest) -> tuple[float, float]:
         """The bytes that its largest turn needs on the device, and those that it may take."""

@@ -64,7 +64,12 @@ def measure(study: Study, folder: Path, repeats: Sequence[Path] = (), held: Held
         with show_progress(sum(turn.examples * len(turn.rows) for turn in manifest.turns)) as progress:
             while (index := writer.manifest.next_turn) is not None and not is_lost(target):
                 turn = LoadedTurn(
-                    index, plan.turn(writer.manifest.turns[index]), writer, device, progress, baton and baton.wait
+                    index,
+                    plan.turn(writer.manifest.turns[index]),
+                    writer,
+                    device,
+                    progress,
+                    baton.wait if baton else None,
                 )
                 try:
                     turn.load()

@@ -127,6 +127,7 @@ class RowRecord(Record):
     last_marker: bool = False  # the answer follows the last marker, not the first
     asks_for_box: bool = False  # the prompt asks for the answer in \boxed{}
     settings: dict[str, Value] = {}  # noqa: RUF012 (those of the method's own that the row sets)
+    primed: bool = False  # a short uncounted call came before each timed one that followed other work
     adaptive: bool = False  # the hidden passes vary by example, so `hidden_passes` says nothing
     own_loop: bool = False  # the method's own `generate` was timed, and `hidden_passes` says nothing
     peak_memory_bytes: int | None = None  # of the row's weights, caches and activations on the device

@@ -35,8 +35,11 @@ def write_file(path: Path, content: bytes, flag: str, runs: Sequence[Path]) -> N
         linked = path.exists() and any(path.samefile(folder / name) for folder in runs for name in _RUN_FILES)
         if linked or Path(os.path.realpath(path)).name.lower() in _RUN_FILES:
             raise InputError(f"{path} names one of a run's own files, which a report never writes. Change {flag}.")
-        if path.exists() and not path.is_file():  # a device or a pipe
-            path.write_bytes(content)
+        if path.exists() and (
+            not path.is_file() or str(path).startswith(("/dev/std", "/dev/fd/"))
+        ):  # a device or a pipe
+            with path.open("ab") as stream:  # /dev/stdout may lead to a log, which must keep what it has
+                stream.write(content)
         else:
             _replace(Path(os.path.realpath(path)), content)
 

@@ -231,7 +231,7 @@ def test_too_few_valid_rounds_give_no_speed(rounds, needed):
     ("state", "kind", "words"),
     [
         ({"clock_event_reasons": 0x4}, "power-cap", "power limit in 2 of 5 counted rounds."),
-        ({"power_capped_ns": 1, "sm_clock_mhz": 1700}, "power-cap", "In 2, this held the rows' SM clocks"),
+        ({"power_capped_ns": 200_000_000, "sm_clock_mhz": 1700}, "power-cap", "In 2, this held the rows' SM clocks"),
         ({"clock_event_reasons": 0x10}, "sync-boost", "2 of 5"),
         ({"other_processes": 1}, "shared-card", "2 of 5"),
         ({"sm_clock_mhz": None, "unavailable": {"sm_clock_mhz": "Timeout"}}, "unchecked", "SM clocks (Timeout)"),
