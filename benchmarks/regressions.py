@@ -80,14 +80,15 @@ class Case(NamedTuple):
 
 def cases(share: float) -> dict[str, Case]:
     """What threads and a dtype cost follows from the model's width and the processor, and not from `share`."""
+    wide = Project(width=192, prompt=56, tokens=3)
     return {
         "longer-outputs": Case("tokens", Project(tokens=round(10 * (1 + share)))),
         "host-delay": Case("host", Project(f"faults.host_delay({share})")),
         "slower-decode": Case("decode", Project(f"faults.slower_decode({share})")),
         "slower-prefill": Case("prefill", Project(f"faults.slower_prefill({share})")),
         "slow-operator": Case("kernel", Project(f"faults.slow_operator({share})"), word="aten::tanh"),
-        "fewer-threads": Case("threads", Project(width=256), Project(width=256, threads=2)),
-        "another-dtype": Case("dtype", Project(dtype="bfloat16")),
+        "fewer-threads": Case("threads", wide, wide._replace(threads=2)),
+        "another-dtype": Case("dtype", wide, wide._replace(dtype="bfloat16")),
         "throttling": Case("throttling", Project(f"faults.card({share})"), Project("faults.card(0)")),
     }
 
