@@ -27,6 +27,7 @@ import torch
 
 from benchmarks import contenders
 from benchmarks.contenders import CONTENDERS, Round
+from benchmarks.peers import PEERS
 from benchmarks.workloads import WORKLOADS, model_parser
 from icot_perf.analysis.estimates import ratio_interval
 from icot_perf.analysis.schedule import round_examples, round_order
@@ -47,24 +48,33 @@ _COLUMNS = {
     "us_per_token": ("µs a token", "{:,.0f}"),
     "prefill_ms": ("Prefill ms", "{:.2f}"),
     "share_of_limit": ("Of the limit", "{:.0%}"),
+    "step_share_of_limit": ("Of it in a step", "{:.0%}"),
     "over_generate": ("× generate", "{:.2f}"),
-    "over_generate_interval": ("95% interval", "{0[0]:.2f}–{0[1]:.2f}"),
+    "over_fastest_peer": ("× fastest peer", "{:.2f}"),
+    "over_fastest_peer_interval": ("95% interval", "{0[0]:.2f}–{0[1]:.2f}"),
     "peak_memory_mb": ("Peak MB", "{:,.0f}"),
     "tokens": ("Tokens", "{}"),
 }
 
 
-def figures(own: list[Round], generate: list[Round] | None, token_floor_ns: float) -> dict[str, Any]:
+def _round_ns(rounds: list[Round]) -> list[int]:
+    return [sum(call.latency_ns for call in part.whole) for part in rounds]
+
+
+def figures(own: list[Round], peers: dict[str, list[Round]], token_floor_ns: float) -> dict[str, Any]:
     whole_ns, first_ns = (fmean(call.latency_ns for part in own for call in part[index]) for index in (0, 1))
-    tokens = len(own[0].whole[0].tokens)
-    theirs, ours = ([sum(call.latency_ns for call in part.whole) for part in side] for side in (generate or own, own))
+    tokens, ours = len(own[0].whole[0].tokens), _round_ns(own)
+    step_ns = (whole_ns - first_ns) / (tokens - 1) if tokens > 1 else None
+    fastest = min(map(_round_ns, peers.values()), key=sum, default=None)
     return {
         "examples_per_s": 1e9 / whole_ns,
-        "us_per_token": (whole_ns - first_ns) / (tokens - 1) / 1e3 if tokens > 1 else None,
+        "us_per_token": step_ns and step_ns / 1e3,
         "prefill_ms": first_ns / 1e6,
         "share_of_limit": tokens * token_floor_ns / whole_ns,
-        "over_generate": sum(theirs) / sum(ours) if generate else None,
-        "over_generate_interval": ratio_interval(theirs, ours) if generate and generate is not own else None,
+        "step_share_of_limit": step_ns and token_floor_ns / step_ns,
+        "over_generate": sum(_round_ns(peers["generate"])) / sum(ours) if "generate" in peers else None,
+        "over_fastest_peer": fastest and sum(fastest) / sum(ours),
+        "over_fastest_peer_interval": ratio_interval(fastest, ours) if fastest and fastest != ours else None,
     }
 
 
@@ -108,7 +118,9 @@ def _rows(workers: dict[str, Worker], options: argparse.Namespace, token_bytes: 
         for name, own in rounds.items():
             row = {"workload": workload, "contender": name, "peak_memory_mb": peaks[name] / 1e6}
             if not (name.startswith("triton") and device.type == "cpu"):  # the interpreter's time means nothing
-                row |= figures(own, rounds.get("generate"), 1e9 * token_bytes / bandwidth)
+                row |= figures(
+                    own, {peer: rounds[peer] for peer in PEERS if peer in rounds}, 1e9 * token_bytes / bandwidth
+                )
             yield row | {"gb_per_s": round(bandwidth / 1e9, 1), "tokens": token_verdict(own, rounds[first], gate)}
 
 

@@ -19,6 +19,8 @@ from icot_perf.engines.hf_decoder import HfDecoder
 from icot_perf.machine.nvml import open_card
 
 TOKENS = 10
+_PREFILL_SHARE = 0.14  # of such a call
+_TANH_OWN_SHARE = 0.7  # of the delay: the way from the dispatcher into Python costs the rest
 _in_force = ExitStack()
 
 
@@ -54,10 +56,7 @@ def slower_decode(share: float) -> None:
 
 
 def slower_prefill(share: float) -> None:
-    """The delay is measured in decode steps, since a prefill takes longer than one."""
-    step_s = [0.0]
-    _after(HfDecoder, "feed", lambda took, ids, *_: step_s.__setitem__(0, took) if len(ids) == 1 else None)
-    _after(HfDecoder, "prefill", lambda *_: _spin_until(time.perf_counter() + share * TOKENS * step_s[0]))
+    _stretch(HfDecoder, "prefill", share / _PREFILL_SHARE)
 
 
 def slow_operator(share: float) -> None:
@@ -74,9 +73,6 @@ def slow_operator(share: float) -> None:
     library = torch.library.Library("aten", "IMPL")
     library.impl("tanh", tanh, "CPU")
     _in_force.callback(id, library)  # the kernel goes when the library does
-
-
-_TANH_OWN_SHARE = 0.8  # the way from the dispatcher into Python costs the rest
 
 
 def card(share: float) -> None:

@@ -233,7 +233,7 @@ def engines(setting: Setting, shape: str) -> Figures:
     path, is_small = setting.folder / "engines.json", "gpt2" in shape
     ours = ["triton", "triton-pdl"][: len(setting.pdl_modes)]
     on_card = ["--workload", "4x4", "--examples", "40" if is_small else "10"]
-    on_card += ["--contender", "generate", "generate-static", "compiled", *(ours if is_small else ours[-1:])]
+    on_card += ["--contender", "generate", "generate-static", "vllm", "compiled", *(ours if is_small else ours[-1:])]
     choice = setting.pick(on_card, ["--workload", "3:2", "--examples", "1", "--contender", "generate", "triton"])
     _python("benchmarks/engines.py", "--model", setting.model(shape), "--json", path, *choice)
     yield "engines", json.loads(path.read_text())

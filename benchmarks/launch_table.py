@@ -31,6 +31,7 @@ from icot_perf.engines.triton_prompt import Work
 from icot_perf.models.layouts import open_checkpoint
 from icot_perf.models.packing import pack
 
+_TABLED = ("gpt2", "mistral-7b")  # the others are like these, and get a table only if they are named
 SHAPES = ("gpt2", "gpt2-medium", "phi-3-mini", "mistral-7b")
 _BLOCK = ("qkv", "attention", "output", "up", "down")
 _PROMPT_BLOCK = ("first norm", "qkv", "attention", "output", "second norm", "up", "down")
@@ -231,7 +232,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         own, default = (list_launches(weights, tiles, options.pdl, length) for tiles in (OwnProducts(), GpuTiles()))
         named = named_launches(own) + [entry for entry in named_launches(default) if "cuBLAS" in entry[0]]
         lines = [Line(name, calls, launch, compile_for(launch, capability)) for name, calls, launch in named]
-        print(f"## {shape}\n\n{summary(own, default, length)}\n\n{table(lines, length)}\n")
+        print(f"## {shape}\n\n{summary(own, default, length)}\n")
+        if options.shapes is not SHAPES or shape in _TABLED:
+            print(f"{table(lines, length)}\n")
         found += [f"{shape}: {fault}" for fault in find_faults(lines, capability)]
     sys.stderr.writelines(f"{fault}\n" for fault in found)
     return int(bool(found))

@@ -19,7 +19,7 @@ _LIBRARIES = {
 }
 _ENGINES = {
     "hf": "eager transformers with its own KV cache",
-    "compiled": "a static KV cache under torch.compile",
+    "compiled": "a compiled forward pass over a static KV cache",
     "triton": "fused Triton kernels",
 }
 _TURNS = {

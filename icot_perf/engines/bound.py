@@ -31,7 +31,10 @@ class Compiled:
         on_card = any(isinstance(example, torch.Tensor) and example.is_cuda for example in examples)
         # The guards check sizes. On a card, a product written as a sum reaches the bandwidth only with tuned blocks.
         patches = {"size_asserts": False, "coordinate_descent_tuning": on_card}
-        code: Any = compile_fx(graph, examples, config_patches=patches)
+        # Inductor's cache does not tell a CPU's instruction sets apart, and code for another gives wrong values.
+        tag = f"{torch.compiler.config.cache_key_tag} {torch.backends.cpu.get_cpu_capability()}"
+        with torch.compiler.config.patch(cache_key_tag=tag):  # type: ignore[attr-defined]
+            code: Any = compile_fx(graph, examples, config_patches=patches)
 
         def run(*inputs: Any) -> Any:
             self._latest = partial(code, *inputs)

@@ -1,6 +1,5 @@
-"""Our own forward pass over a static KV cache under torch.compile, replayed as CUDA graphs on a GPU."""
+"""Our own forward pass over a static KV cache: under torch.compile and in CUDA graphs, or on a CPU in our own C++."""
 
-import os
 import shutil
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -9,10 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from icot_kernels.cpu_library import compiler, instruction_set
 from icot_kernels.operands import normalize
 from icot_kernels.protocol import EMPTY, POSITION, STATE_SIZE
 from icot_perf.engines import forward
 from icot_perf.engines.bound import Compiled
+from icot_perf.engines.cpu_decoder import CpuDecoder
 from icot_perf.engines.graphs import Capturer, round_up
 from icot_perf.engines.packed import PackedEngine
 from icot_perf.engines.runner import Runner, Workload
@@ -30,17 +31,24 @@ class CompiledEngine(PackedEngine):
             return reason
         if self.device.type == "cuda":
             return self.triton_obstacle()
-        compiler = os.environ.get("CXX", {"darwin": "clang++", "win32": "cl"}.get(sys.platform, "g++"))
-        if shutil.which(compiler) is None:
-            return f"torch.compile needs a C++ compiler, and there is no {compiler} (install one, or set CXX)"
+        if shutil.which(compiler()) is None:
+            return f"it needs a C++ compiler, and there is no {compiler()} (install one, or set CXX)"
         return None
 
     def settings(self, networks: Sequence[Network], dtype: torch.dtype) -> dict[str, str]:
-        return {"cuda_graphs": str(self.device.type == "cuda")}
+        own = {"cpu_kernels": instruction_set()} if self._uses_own_kernels else {}
+        return {"cuda_graphs": str(self.device.type == "cuda")} | own
 
     def runner(self, loaded: Sequence[Any], extras: Mapping[str, Tensor], workload: Workload) -> Runner:
-        decoders = [CompiledDecoder(weights, workload) for weights in loaded]
+        decoders = [
+            (CpuDecoder if self._uses_own_kernels else CompiledDecoder)(weights, workload) for weights in loaded
+        ]
         return graph_runner(decoders, extras, workload, Capturer(self.device))
+
+    @property
+    def _uses_own_kernels(self) -> bool:
+        """Elsewhere only Inductor knows how to link with torch's OpenMP."""
+        return self.device.type == "cpu" and sys.platform == "linux"
 
 
 class CompiledDecoder:

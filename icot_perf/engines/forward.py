@@ -4,8 +4,6 @@ One block is compiled, not the stack, so the time to compile does not grow with 
 The residual stream is float32.
 """
 
-import platform
-
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -13,8 +11,6 @@ from torch.nn import functional
 from icot_kernels import protocol
 from icot_kernels.operands import Attention, Linear, finish, normalize, split_heads
 from icot_perf.models.weights import Block
-
-_HAS_ONEDNN = torch.backends.mkldnn.is_available() and platform.machine() == "x86_64"
 
 
 def run_block(x: Tensor, block: Block, keys: Tensor, values: Tensor, positions: Tensor, visible: Tensor) -> None:
@@ -28,19 +24,7 @@ def project(x: Tensor, linear: Linear) -> Tensor:
     x = normalize(x, linear.norm)
     if x.shape[0] == 1:  # as a sum of products, Inductor fuses it with its neighbours and reads the weights once
         return finish((x * linear.weight.float()).sum(dim=-1)[None], linear)
-    if x.device.type == "cpu" and linear.weight.dtype == torch.float32 and _HAS_ONEDNN:
-        return finish(_few_rows_product(x, linear.weight), linear)
     return finish(functional.linear(x.to(linear.weight.dtype), linear.weight).float(), linear)
-
-
-@torch.library.custom_op("icot_perf::few_rows_product", mutates_args=())
-def _few_rows_product(x: Tensor, weight: Tensor) -> Tensor:
-    """x · weightᵀ with the roles swapped, so that oneDNN repacks the few rows of x and not the weights."""
-    product: Tensor = torch.ops.mkldnn._linear_pointwise(weight, x, None, "none", [], "")
-    return product.T.contiguous()
-
-
-_few_rows_product.register_fake(lambda x, weight: x.new_empty(x.shape[0], weight.shape[0]))
 
 
 def _attend(

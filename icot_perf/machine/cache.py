@@ -19,6 +19,14 @@ def cache_folder() -> Path:
     return huggingface_hub.cached_assets_path("icot_perf")
 
 
+def usable_folder() -> Path | None:
+    """None if it cannot even be made."""
+    try:
+        return cache_folder()
+    except OSError:
+        return None
+
+
 def recall(key: object, kind: Any) -> Any:
     """None if there is no such entry, or none that can be read."""
     try:

@@ -1,4 +1,4 @@
-"""The methods by name. A method of your own subclasses `Method`; see docs/methods.md."""
+"""The methods by name. A method of your own subclasses `Method`; see docs/own-code.md."""
 
 from icot_perf.errors import InputError
 from icot_perf.methods import chat, coconut, codi, few_shot, icot, icot_kd, looped, pause

@@ -132,7 +132,7 @@ class RowRecord(Record):
     own_loop: bool = False  # the method's own `generate` was timed, and `hidden_passes` says nothing
     peak_memory_bytes: int | None = None  # of the row's weights, caches and activations on the device
     interpreted: bool = False  # run by Triton's interpreter: latencies mean nothing
-    notices: tuple[str, ...] = ()  # sentences that every table must carry
+    notices: tuple[str, ...] = ()  # sentences that every table must carry; advice follows a line break
     setup_s: float | None = None
     parity_before: Parity | None = None
     parity_after: Parity | None = None

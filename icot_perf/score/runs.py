@@ -88,4 +88,4 @@ def _notes(turn: Turn, record: RowRecord, measured: int) -> Iterator[str]:
         yield "Timing-only: its lengths are assumed, and it has no accuracy."
     if turn.generated:
         yield "The examples are generated, not a published test set."
-    yield from record.notices
+    yield from (notice.replace("\n", " ") for notice in record.notices)

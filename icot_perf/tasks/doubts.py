@@ -29,7 +29,7 @@ def left_out(rows: Sequence[Row], questions: Sequence[str], used: Collection[str
     ]
     if dropped:
         columns = f"column{'s' * (len(dropped) > 1)} {', '.join(map(repr, dropped))}"
-        yield f"The prompts leave out the {columns}. If the questions need that, name it in --question."
+        yield f"The prompts leave out the {columns}.\nIf the questions need that, name it in --question."
 
 
 def _adds(value: object, question: str) -> bool:

@@ -17,13 +17,16 @@ from tests.kernels.test_machine_code import python
 def test_peers_give_the_engines_tokens_and_one_left_out_is_named(tmp_path):
     pytest.importorskip("ctranslate2")
     model, path = tiny.save(tiny.model(), tmp_path / "gpt2"), tmp_path / "figures.json"
-    options = "--device cpu --dtype float32 --workload 5:6 --examples 2 --contender generate ctranslate2 triton"
+    options = (
+        "--device cpu --dtype float32 --workload 5:6 --examples 2 --contender generate ctranslate2 onnxruntime triton"
+    )
     result = python("benchmarks/engines.py", "--model", model, "--json", path, *options.split())
     assert result.returncode == 0, result.stdout + result.stderr
     figures = json.loads(path.read_text())
     assert [(row["contender"], row["tokens"]) for row in figures["rows"]] == [
         ("generate", "same"),
         ("ctranslate2", "same"),
+        ("onnxruntime", "same"),
     ]
     assert "triton: it needs a CUDA device" in result.stdout
 
@@ -33,14 +36,18 @@ def rounds(*latencies_ms, tokens=(0,) * 5):
 
 
 def test_figures_follow_from_the_summed_latencies():
-    found = engines.figures(rounds(5, 10, 15), rounds(15, 30, 45), token_floor_ns=1_000_000)
-    assert found.pop("over_generate_interval") == pytest.approx((3, 3))
+    found = engines.figures(
+        rounds(5, 10, 15), {"generate": rounds(15, 30, 45), "other": rounds(10, 20, 30)}, token_floor_ns=1_000_000
+    )
+    assert found.pop("over_fastest_peer_interval") == pytest.approx((2, 2))
     assert found == {
         "examples_per_s": 100,
         "us_per_token": 2000,
         "prefill_ms": 2,
         "share_of_limit": 0.5,
+        "step_share_of_limit": 0.5,
         "over_generate": 3,
+        "over_fastest_peer": 2,
     }
 
 

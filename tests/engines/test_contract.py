@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from icot_perf.engines import ENGINES
-from icot_perf.engines.runner import Request
+from icot_perf.engines.runner import Request, Runner
 from icot_perf.errors import RunError
 from icot_perf.measuring.clock import time_calls
 from icot_perf.measuring.parity import record_output
@@ -121,12 +121,7 @@ def test_a_nan_is_an_error_and_not_a_token(engine, device, tmp_path):
 
 
 def test_a_compile_inside_the_clock_is_an_error():
-    class Compiling:
-        passes = None
-
-        def settle(self):
-            pass
-
+    class Compiling(Runner):
         def generate(self, request):
             return torch.compile(lambda x: x + 1, backend="eager")(torch.zeros(1)).tolist()
 
@@ -135,8 +130,11 @@ def test_a_compile_inside_the_clock_is_an_error():
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="on a card the compiled code is captured")
-def test_rows_of_one_shape_share_compiled_code(device, tmp_path):
-    first, second = (network_of("gpt2", tmp_path / str(seed), seed=seed) for seed in (0, 1))
+@pytest.mark.parametrize("architecture", ["gpt2", pytest.param("qwen3", marks=pytest.mark.oldest)])
+def test_torch_compile_gives_the_tokens_too_and_rows_share_its_code(architecture, device, tmp_path, monkeypatch):
+    """That is what `compiled` runs on a card, and on a CPU outside Linux."""
+    monkeypatch.setattr(ENGINES["compiled"], "_uses_own_kernels", False)
+    first, second = (network_of(architecture, tmp_path / str(seed), seed=seed) for seed in (0, 1))
     runner_for("compiled", first[0], workload_for([prompt_of(5)], 3), device)
     with torch.compiler.set_stance("fail_on_recompile"):
         runner = runner_for("compiled", second[0], workload_for([prompt_of(40)], 50), device)

@@ -1,6 +1,6 @@
-"""The example in docs/methods.md, as a researcher would run it."""
+"""A method and a study as the first release's manual gave them, which must go on working unchanged."""
 
-import re
+import shutil
 from pathlib import Path
 
 import pytest
@@ -14,13 +14,12 @@ from icot_perf.store import read_run
 from tests import tiny
 from tests.models.saving import generate, prepared_row, save_file
 
-DOC = Path(__file__).parents[2] / "docs" / "methods.md"
+RELEASED = Path(__file__).parents[1] / "released" / "method"
 
 
 @pytest.fixture
 def study(tmp_path):
-    for name, text in re.findall(r"```\w+\n# (\S+)\n(.*?)```", DOC.read_text(encoding="utf-8"), re.DOTALL):
-        (tmp_path / name).write_text(text)
+    shutil.copytree(RELEASED, tmp_path, dirs_exist_ok=True)
     tiny.save(tiny.model(), tmp_path / "soft")
     tiny.save(tiny.model(seed=1), tmp_path / "no-cot")
     return tmp_path / "study.toml"

@@ -7,7 +7,9 @@ import pytest
 import torch
 from transformers import GPT2LMHeadModel
 
+from icot_kernels.cpu_library import load_library
 from icot_perf import InputError, compute_metrics
+from icot_perf.engines import ENGINES
 from icot_perf.methods import Method
 from icot_perf.models.own_parts import first_own_part
 from icot_perf.profile import profile
@@ -170,15 +172,16 @@ def test_training_goes_on_as_if_nothing_had_happened(dtype, run):
     assert (states[2] == np.random.get_state()[1]).all()
 
 
-@pytest.mark.newest
-def test_a_second_call_takes_the_new_weights_and_compiles_nothing(run):
+@pytest.mark.parametrize("own_kernels", [True, False])
+def test_a_second_call_takes_the_new_weights_and_compiles_nothing(own_kernels, run, monkeypatch):
+    monkeypatch.setattr(ENGINES["compiled"], "_uses_own_kernels", own_kernels)
     module = as_class(WithHead, tiny.model())
     assert run(module)[0].engine == "compiled"
     module.load_state_dict(tiny.model(seed=5).state_dict())
-    compiled = dict(torch._dynamo.utils.counters["stats"])
+    compiled = dict(torch._dynamo.utils.counters["stats"]), load_library.cache_info().misses
     row, samples = run(module)
-    assert row.engine == "compiled" and compiled["unique_graphs"] > 0
-    assert dict(torch._dynamo.utils.counters["stats"]) == compiled
+    assert row.engine == "compiled" and (compiled[1] if own_kernels else compiled[0]["unique_graphs"]) > 0
+    assert (dict(torch._dynamo.utils.counters["stats"]), load_library.cache_info().misses) == compiled
     assert_greedy(module, samples)
 
 

@@ -49,6 +49,6 @@ def tokenizer(source: Source) -> Tokenizer:
         if unpinned and commit not in source.provenance.commits.values():
             source.provenance.notes.append(
                 f"The tokenizer of {model} has changed since the ICoT-SI authors trained on it, and now gives other "
-                f"ids. If this is their checkpoint, its prompts are wrong: give --base {model}@{commit}."
+                f"ids. If this is their checkpoint, its prompts are wrong.\nGive --base {model}@{commit}."
             )
     return loaded

@@ -1,0 +1,13 @@
+"""Other ways to run a model, as engines that offer only prompt ids to generated ids."""
+
+from benchmarks.peers import by_ctranslate2, by_llama_cpp, by_onnxruntime, by_transformers, by_vllm
+from icot_perf.engines.runner import Engine
+
+PEERS: dict[str, type[Engine]] = {
+    "generate": by_transformers.Generate,
+    "generate-static": by_transformers.GenerateStatic,
+    "ctranslate2": by_ctranslate2.CTranslate2,
+    "onnxruntime": by_onnxruntime.OnnxRuntime,
+    "llama.cpp": by_llama_cpp.LlamaCpp,
+    "vllm": by_vllm.Vllm,
+}

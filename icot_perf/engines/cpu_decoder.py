@@ -1,0 +1,95 @@
+"""The `compiled` engine's decoder on a CPU: our C++ kernels, with the position and the stop state in Python."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from icot_kernels.cpu_blocks import CpuBlocks
+from icot_kernels.cpu_library import compiler, instruction_set, load_library
+from icot_kernels.operands import normalize
+from icot_kernels.protocol import NOT_A_NUMBER
+from icot_perf.engines.runner import Workload
+from icot_perf.machine.cache import usable_folder
+from icot_perf.methods.method import Edit, Prompt
+from icot_perf.models.weights import Weights
+
+
+class CpuDecoder:
+    device = torch.device("cpu")
+
+    def __init__(self, weights: Weights, workload: Workload) -> None:
+        self._weights, self._workload = weights, workload
+        library = load_library(usable_folder(), compiler(), instruction_set())
+        self._kernels = CpuBlocks(library, weights.blocks, weights.head, workload.positions)
+        self.cache_bytes = self._kernels.cache_bytes
+        self._x = torch.zeros(1, weights.token_table.shape[1])  # the stream at the last position
+        self.picked_logits = torch.zeros(weights.head.outputs)
+        self._scores = self.picked_logits.numpy()
+        self.passes = self._filled = self._generated = self._eos_seen = self._token = 0
+        self._done = False
+
+    def padded(self, length: int) -> int:
+        """Padding is never computed, so few buckets do."""
+        return 1 << (length - 1).bit_length()
+
+    def span(self, positions: int) -> int:
+        return self._workload.positions
+
+    def prefill(self, prompt: Prompt, edit: Edit | None = None) -> None:
+        self._filled = self._generated = self._eos_seen = 0
+        self._done = False
+        self.passes += 1
+        self._pass(self.embed(prompt.ids[: int(prompt.length)]), edit)
+
+    def append(self, embeddings: Tensor, span: int | None = None) -> None:
+        self.passes += 1
+        self._pass(embeddings)
+
+    def rewind(self) -> None:
+        self._filled = 0
+
+    def embed(self, ids: Tensor | int) -> Tensor:
+        return self._weights.embed(ids)
+
+    def last_hidden(self) -> Tensor:
+        return normalize(self._x, self._weights.head.norm).to(self._weights.token_table.dtype)
+
+    def logits(self) -> Tensor:
+        self._kernels.head(self._x, self.picked_logits)
+        return self.picked_logits[None].clone()
+
+    def pick(self, limits: Tensor, outbox: Tensor) -> None:
+        self._kernels.head(self._x, self.picked_logits)
+        max_new_tokens, eos_id, eos_count = limits.tolist()
+        scores, banned = self._scores, self._workload.banned_id
+        self._token = int(scores.argmax())  # a NaN counts as the largest
+        if self._token == banned:
+            self._token = int(np.where(np.arange(len(scores)) == banned, -np.inf, scores).argmax())
+        is_eos, is_nan = (
+            self._token == eos_id or self._token in self._workload.other_eos_ids,
+            math.isnan(scores[self._token]),
+        )
+        self._eos_seen += is_eos
+        self._done = is_nan or self._generated + 1 >= max_new_tokens or (is_eos and self._eos_seen == eos_count)
+        outbox.numpy()[self._generated] = NOT_A_NUMBER if is_nan else 2 * self._token + self._done
+        self._generated += not self._done
+
+    def step(self, span: int, limits: Tensor, outbox: Tensor) -> None:
+        if not self._done:
+            self._pass(self.embed(self._token))
+            self.pick(limits, outbox)
+
+    def _pass(self, embeddings: Tensor, edit: Edit | None = None) -> None:
+        weights, first = self._weights, self._filled
+        x = embeddings.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
+        if weights.position_table is not None:
+            x += weights.position_table[first : first + len(x)]
+        if edit is None:
+            self._kernels.run(x, first)
+        else:
+            for index in range(len(weights.blocks)):
+                x[-1:] = edit(index, x[-1:].to(weights.token_table.dtype, copy=True))
+                self._kernels.run(x, first, range(index, index + 1))
+        self._x, self._filled = x[-1:], first + len(x)

@@ -1,0 +1,54 @@
+"""Building the C++ kernels for this processor's instruction set, once. Importing this needs no Triton."""
+
+import ctypes
+import hashlib
+import os
+import platform
+import secrets
+import subprocess
+import sys
+import tempfile
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+import torch
+
+SOURCES = [Path(__file__).with_name(name) for name in ("cpu_blocks.cpp", "cpu_products.h")]
+_FLAGS = ("-O2", "-std=c++17", "-shared", "-fPIC", "-fopenmp", "-ffp-contract=fast", "-fno-math-errno")
+_INSTRUCTION_SETS = {
+    "AVX512": ("-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mfma", "-mf16c"),
+    "AVX2": ("-mavx2", "-mfma", "-mf16c"),
+}
+
+
+def compiler() -> str:
+    """The one that torch.compile would take."""
+    return os.environ.get("CXX", {"darwin": "clang++", "win32": "cl"}.get(sys.platform, "g++"))
+
+
+def instruction_set() -> str:
+    """The one that torch uses, which ATEN_CPU_CAPABILITY can lower."""
+    return found if (found := torch.backends.cpu.get_cpu_capability()) in _INSTRUCTION_SETS else "portable"
+
+
+@cache
+def load_library(folder: Path | None, command: str, instructions: str) -> ctypes.CDLL:
+    """It is kept in `folder` under a name for all that it was built from, so unlike machines can share the folder."""
+    build = [command, *_FLAGS, *_INSTRUCTION_SETS.get(instructions, ())]
+    described = repr([build, platform.machine(), platform.libc_ver(), [path.read_bytes() for path in SOURCES]])
+    name = f"cpu_blocks-{hashlib.sha256(described.encode()).hexdigest()[:24]}.so"
+    if folder is not None:
+        with suppress(OSError):
+            return ctypes.CDLL(str(folder / name))
+    with tempfile.TemporaryDirectory() as scratch:
+        built = Path(scratch, name)
+        done = subprocess.run([*build, str(SOURCES[0]), "-o", str(built)], capture_output=True, errors="replace")
+        if done.returncode or not built.exists():
+            raise RuntimeError(f"The C++ compiler {command} failed: {done.stderr.strip()[-400:] or 'it said nothing'}")
+        if folder is not None:
+            with suppress(OSError):  # a cache that cannot be written costs only time
+                draft = folder / f".{secrets.token_hex(8)}"
+                draft.write_bytes(built.read_bytes())
+                draft.replace(folder / name)
+        return ctypes.CDLL(str(built))

@@ -1,0 +1,87 @@
+"""The C++ kernels against their torch reference, for every instruction set that this processor has."""
+
+import sys
+
+import pytest
+import torch
+
+from icot_kernels.cpu_blocks import CpuBlocks, blocks_reference
+from icot_kernels.cpu_library import compiler, instruction_set, load_library
+from icot_kernels.operands import normalize
+from icot_perf.models.packing import pack
+from tests import tiny
+from tests.engines.building import network_of
+
+pytestmark = [pytest.mark.skipif(sys.platform != "linux", reason="the kernels are built on Linux"), pytest.mark.newest]
+SETS = ["portable", "AVX2", "AVX512"]
+CPU = torch.device("cpu")
+
+
+@pytest.fixture(scope="module", params=SETS[: SETS.index(instruction_set()) + 1])
+def library(request, tmp_path_factory):
+    return load_library(tmp_path_factory.getbasetemp(), compiler(), request.param)
+
+
+@pytest.fixture
+def threads():
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
+
+
+def stream(rows, weights):
+    return torch.randn(rows, weights.token_table.shape[1], generator=torch.Generator().manual_seed(rows))
+
+
+def assert_close(found, expected):
+    assert (found - expected).abs().max() <= 2e-5 * expected.abs().max()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
+def test_a_text_in_passes_of_any_size(architecture, dtype, library, tmp_path):
+    weights = pack(network_of(architecture, tmp_path)[0], dtype, CPU)
+    kernels, x, position = CpuBlocks(library, weights.blocks, weights.head, 128), stream(128, weights), 0
+    expected = blocks_reference(x, weights.blocks)
+    for rows in (65, 1, 2, 17, 1, 42):
+        kernels.run(part := x[position : position + rows].clone(), position)
+        position += rows
+        assert_close(part[-1], expected[position - 1])
+    kernels.head(part[-1:], logits := torch.empty(tiny.VOCABULARY))
+    assert_close(logits, weights.head.weight.float() @ normalize(expected[-1], weights.head.norm))
+
+
+@pytest.mark.parametrize("activation", ["relu", "silu"])
+def test_block_by_block_over_several_tiles_with_any_number_of_threads(activation, library, tmp_path, threads):
+    network, _ = network_of("gpt2", tmp_path, n_inner=1001, activation_function=activation)
+    weights, results = pack(network, torch.float32, CPU), []
+    for count in (1, 3):
+        threads(count)
+        kernels, x = CpuBlocks(library, weights.blocks, weights.head, 70), stream(70, weights)
+        for index in range(2):
+            kernels.run(x, 0, range(index, index + 1))
+        results.append(x)
+    assert torch.equal(*results)
+    assert_close(x, blocks_reference(stream(70, weights), weights.blocks))
+
+
+def test_a_nan_reaches_the_output_and_what_does_not_fit_is_refused(library, tmp_path):
+    weights = pack(network_of("llama", tmp_path)[0], torch.float32, CPU)
+    kernels, x = CpuBlocks(library, weights.blocks, weights.head, 4), stream(3, weights)
+    x[0, 0] = torch.nan
+    kernels.run(x, 0)
+    assert x[-1].isnan().all()
+    for wrong, position in ((x, 2), (x.double(), 0), (x[:, :-1], 0)):
+        with pytest.raises(ValueError, match=r"do not fit|not what the kernels take"):
+            kernels.run(wrong, position)
+
+
+def test_instruction_sets_share_a_folder_and_a_damaged_or_unwritable_one_costs_only_time(tmp_path):
+    build = load_library.__wrapped__
+    build(tmp_path, compiler(), "portable")
+    (kept,) = tmp_path.iterdir()
+    kept.write_bytes(b"damaged")
+    assert build(tmp_path, compiler(), "portable").run_head and kept.stat().st_size > 1000
+    assert build(kept / "no folder", compiler(), "portable").run_head
+    build(tmp_path, compiler(), instruction_set())
+    assert len(list(tmp_path.iterdir())) == len({"portable", instruction_set()})
