@@ -13,7 +13,7 @@ pytestmark = pytest.mark.newest
 EXPECTED = {
     "first-table": r"Explicit CoT +1\.000.* 33\n",
     "own-method": r"Soft \(threshold=0\.5\) +\| +1\.000 .* 9 \| +24 \|",
-    "other-data": r"(?s)prompt: '3 2 1 \* 6 5 4 .*0\.667",
+    "other-data": r"(?s)prompt: .*3 2 1 \* 6 5 4 .*0\.667",
     "finding-a-regression": r"(?s)Verdict: .*Other code of your own",
 }
 

@@ -192,7 +192,7 @@ class GraphRunner(Runner):
             if time.monotonic() > deadline:
                 raise RunError(f"The device gave no token for {TOKEN_TIMEOUT_S:.0f} s. Check it with nvidia-smi.")
         if word == NOT_A_NUMBER:
-            raise not_a_number(index)
+            raise not_a_number(index, in_reference=False)
         return int(word)
 
 

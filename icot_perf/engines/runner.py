@@ -178,8 +178,10 @@ def collector_paused() -> Iterator[None]:
             gc.enable()
 
 
-def not_a_number(index: int) -> RunError:
+def not_a_number(index: int, in_reference: bool = True) -> RunError:
+    """A fast engine's own fault must not be blamed on the weights."""
+    cause = "The" if in_reference else "If they are with --engine hf too, the"
     return RunError(
-        f"The logits of generated token {index} are NaN. The weights hold a NaN, or float16 overflowed: "
+        f"The logits of generated token {index} are NaN. {cause} weights hold a NaN, or float16 overflowed: "
         "check the checkpoint, or use --dtype bfloat16 or float32."
     )

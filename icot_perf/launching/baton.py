@@ -7,7 +7,7 @@ Places sort in the order in which a run reaches them. The two ends may be of dif
 import json
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 VARIABLE = "ICOT_PERF_BATON"  # the file descriptors to read and to write
@@ -26,10 +26,14 @@ class Baton:
             raise KeyboardInterrupt  # `compare` is gone
 
 
-def take_baton() -> Baton | None:
-    """If `compare` has started this process. No process that this one starts gets it."""
+def take_baton() -> Callable[..., None]:
+    """`Baton.wait` if `compare` has started this process, and otherwise `at_once`. No child of this one gets it."""
     descriptors = os.environ.pop(VARIABLE, None)
-    return None if descriptors is None else Baton(*map(int, descriptors.split(",")))
+    return at_once if descriptors is None else Baton(*map(int, descriptors.split(","))).wait
+
+
+def at_once(place: Sequence[int], alone: bool = True, **facts: Any) -> None:
+    """A run that has the device to itself waits for nothing."""
 
 
 def _until_idle() -> None:

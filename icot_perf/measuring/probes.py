@@ -64,6 +64,8 @@ def _timed_phases(runner: Runner, request: Request, device: torch.device) -> tup
 
     @contextmanager
     def timing(phase: Phase) -> Iterator[None]:
+        if phase == "opening":  # a call that had to compile is made again
+            marks.clear()
         mark()
         yield
         mark()

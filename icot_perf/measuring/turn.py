@@ -41,7 +41,7 @@ class LoadedTurn:
         writer: store.RunWriter,
         device: Device,
         progress: Progress,
-        wait: Wait | None = None,
+        wait: Wait,
     ) -> None:
         self._index, self._plan, self._writer, self._device, self._progress = index, plan, writer, device, progress
         self._waiter = wait
@@ -112,12 +112,12 @@ class LoadedTurn:
         self._progress.working_on(f"{record.label!r} on {record.engine}")
 
     def _wait(self, *place: int, alone: bool = True) -> None:
-        if self._waiter is not None:
+        if self._device.is_shared:
             self._waiter((self._index, *place), alone)
             self._latest = None
 
     def _before_probe(self, position: int, index: int) -> None:
-        if self._waiter is not None:
+        if self._device.is_shared:
             self._wait(PHASES, position, index)
             self._live[position].prime(0)
 

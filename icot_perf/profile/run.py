@@ -14,7 +14,7 @@ from icot_perf.analysis import crowding
 from icot_perf.checking.checks import check_on_a_card
 from icot_perf.commands import notify
 from icot_perf.errors import ParityError, RunError
-from icot_perf.launching.baton import take_baton
+from icot_perf.launching.baton import at_once, take_baton
 from icot_perf.launching.worker import Worker
 from icot_perf.machine.device import Device, find_device, is_lost, open_device
 from icot_perf.measuring.failures import EngineFailure
@@ -34,8 +34,9 @@ from icot_perf.records.study import Study
 
 def measure(study: Study, folder: Path, repeats: Sequence[Path] = (), held: Held | None = None) -> None:
     """Start a run in the folder, or go on with the one that is there: plan, load, gate, rounds, probes, store."""
-    modules, baton = modules_in(held or {}), take_baton()
+    modules, wait = modules_in(held or {}), take_baton()  # a side of a live comparison waits for the other
     target = find_device(study.settings.device, modules)
+    started = Device(target, None).snapshot()
     with ExitStack() as stack:
         stack.enter_context(lent(modules, target))
         existed = folder.exists()  # bad input must leave no folder behind, so a new one is made only after the plan
@@ -43,12 +44,12 @@ def measure(study: Study, folder: Path, repeats: Sequence[Path] = (), held: Held
         resuming.check_open(folder, stored, study)
         groups = prepare(study, held)
         resuming.check_repeats(repeats, groups)
-        if baton:
-            baton.wait([-1])
+        wait([-1])
         # The engines are checked in other processes, so before this one takes the card.
         choices = None if stored else choose_for_groups(groups, study.settings, target, check_on_a_card)
-        device = stack.enter_context(open_device(target, study.settings.threads))._replace(is_shared=bool(baton))
-        started = device._replace(card=None).snapshot()
+        device = stack.enter_context(open_device(target, study.settings.threads))._replace(
+            is_shared=wait is not at_once
+        )
         plan = RunPlan(study, groups, device)
         manifest = plan.resumed(folder, stored) if stored else plan.started(choices or [])
         if not existed:
@@ -58,19 +59,12 @@ def measure(study: Study, folder: Path, repeats: Sequence[Path] = (), held: Held
         stack.enter_context(_recording_the_end(writer))
         warn_if_traced()
         _warn_if_busy(device._replace(card=None), started)
-        if baton:
-            baton.wait([-1, 0], alone=False, memory=plan.memory(manifest), modules=own_modules())
+        if device.is_shared:
+            wait([-1, 0], alone=False, memory=plan.memory(manifest), modules=own_modules())
 
         with show_progress(sum(turn.examples * len(turn.rows) for turn in manifest.turns)) as progress:
             while (index := writer.manifest.next_turn) is not None and not is_lost(target):
-                turn = LoadedTurn(
-                    index,
-                    plan.turn(writer.manifest.turns[index]),
-                    writer,
-                    device,
-                    progress,
-                    baton.wait if baton else None,
-                )
+                turn = LoadedTurn(index, plan.turn(writer.manifest.turns[index]), writer, device, progress, wait)
                 try:
                     turn.load()
                     turn.gate()
@@ -86,11 +80,9 @@ def measure(study: Study, folder: Path, repeats: Sequence[Path] = (), held: Held
                 del turn
                 gc.collect()  # the next turn needs the memory
         if writer.manifest.finished:
-            if baton:
-                baton.wait([len(writer.manifest.turns)])
+            wait([len(writer.manifest.turns)])
             add_traces(plan, writer, target)
-            if baton:
-                baton.wait([len(writer.manifest.turns), 0], alone=False)
+            wait([len(writer.manifest.turns), 0], alone=False)
             return
     if held:
         raise RunError("The engine has left the card unusable for this process. Restart, and give engines='hf'.")
@@ -100,9 +92,10 @@ def measure(study: Study, folder: Path, repeats: Sequence[Path] = (), held: Held
 
 
 def _warn_if_busy(device: Device, since: Snapshot) -> None:
-    """A short look costs time, so it is taken only where the load average gives cause."""
-    if (since.host.load_1min or 0) > 1 and not device.is_shared:
-        time.sleep(max(0.0, since.unix_time_s + crowding.SHORTEST_S - time.time()))
+    """Planning may be too short to tell. A longer look costs time, so only the load average prompts one."""
+    if not device.is_shared:
+        if (since.host.load_1min or 0) > 1:
+            time.sleep(max(0.0, since.unix_time_s + crowding.SHORTEST_S - time.time()))
         if note := crowding.busy_host([(since, device.snapshot())], device.torch.type == "cpu"):
             notify(f"warning: {note.text}")
 

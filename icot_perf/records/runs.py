@@ -158,8 +158,8 @@ class Turn(Record):
     rounds: int
     rows: tuple[RowRecord, ...] = field(name="contenders")
     rounds_done: int = 0
-    interleave: Literal["example", "round"] = "round"  # after how much the rows change places
     finished: bool = False  # all rounds, the closing parity check and the probes are done
+    interleave: Literal["example", "round"] = "round"  # after how much the rows change places
 
     def with_row(self, position: int, row: RowRecord) -> "Turn":
         return replace(self, rows=(*self.rows[:position], row, *self.rows[position + 1 :]))

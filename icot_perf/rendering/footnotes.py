@@ -12,7 +12,7 @@ from icot_perf.rendering.conditions import MIXED_CONDITIONS, with_table_notes
 
 OF_A_TASK = ("generated", "numeric", "math", "choice", "own-rule")
 _OF_NEIGHBOURS = (MIXED_CONDITIONS, "mixed-data", "several-runs")
-_NOT_FOR_PAPER = ("remeasured", "no-energy", "engine")  # they change no figure's meaning
+_NOT_FOR_PAPER = ("remeasured", "no-energy")  # they change no figure's meaning
 _SURE_WITHIN = 0.05
 _UNSURE = Note.advising(
     "unsure-speed",

@@ -73,7 +73,7 @@ struct Share {
 };
 
 // y[N] = (or +=) weight[N, K] · x[K] + bias.
-// A thread reads its rows as two long streams. One alone leaves the memory idle, and more, or prefetching, were slower.
+// A thread reads its rows as two long streams. One leaves the memory idle, and more, or prefetching, are slower.
 template <class T>
 void matvec(const T *weight, const float *bias, const float *x, float *y, int N, int K, bool accumulate) {
     Share share(N);
@@ -89,8 +89,10 @@ void matvec(const T *weight, const float *bias, const float *x, float *y, int N,
         }
         for (int s = 0, row = n; s < 2 && row < share.end; s++, row += length) {
             Vec total = s ? even[1] + odd[1] : even[0] + odd[0];
-            for (int rest = k; rest < K; rest += LANES)
-                total += load_part(rows[s] + rest, least(LANES, K - rest)) * load_part(x + rest, least(LANES, K - rest));
+            for (int left = K - k; left > 0; left -= LANES) {
+                int count = least(LANES, left);
+                total += load_part(rows[s] + K - left, count) * load_part(x + K - left, count);
+            }
             y[row] = sum(total) + (bias ? bias[row] : 0) + (accumulate ? y[row] : 0);
         }
     }
@@ -154,7 +156,9 @@ void matmul(const T *weight, const float *bias, const float *x, float *y, int N,
             bool is_last = n + TILE_ROWS == end;
             const T *next = weight + (int64_t)(is_last ? first : n + TILE_ROWS) * K + k + (is_last ? DEPTH : 0);
             for (int m = 0; m < M; m += MOST_VECTORS * LANES, next = nullptr)
-                accumulate_columns<MOST_VECTORS>((M - m) / LANES, tile, x + k * M + m, y + n * M + m, M, depth, next, K);
+                accumulate_columns<MOST_VECTORS>(
+                    (M - m) / LANES, tile, x + k * M + m, y + n * M + m, M, depth, next, K
+                );
         }
     }
 #pragma omp barrier

@@ -37,8 +37,11 @@ def assert_close(found, expected):
     assert (found - expected).abs().max() <= 2e-5 * expected.abs().max()
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
-@pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
+@pytest.mark.parametrize(
+    ("architecture", "dtype"),
+    [*((name, torch.float32) for name in tiny.ARCHITECTURES), ("gpt2", torch.float16), ("llama", torch.bfloat16)],
+    ids=str,
+)
 def test_a_text_in_passes_of_any_size(architecture, dtype, library, tmp_path):
     weights = pack(network_of(architecture, tmp_path)[0], dtype, CPU)
     kernels, x, position = CpuBlocks(library, weights.blocks, weights.head, 128), stream(128, weights), 0

@@ -58,7 +58,9 @@ def test_coconut_around_llama_is_its_uncached_procedure(latents, tmp_path):
 @pytest.mark.parametrize("name", [name for name in METHODS if "chat" not in name])
 def test_every_method_runs_on_random_weights(name):
     latents = {"latents": 3} if "latents" in METHODS[name].takes else {}
-    row = prepared_row("random:tiny", limit=1, method=name, **latents)
+    row = prepared_row(
+        "random:tiny", limit=1, method=name, settings={"loops": 2} if name == "looped" else {}, **latents
+    )
     assert row.timing_only and len(generate(row)[0]) == row.requests[0].max_new_tokens
     assert row.footprint.hidden_passes == {"icot-kd": 1, "pause": 0}.get(name, 3 if latents else 0)
     assert METHODS[METHODS[name].baseline].eos_count == METHODS[name].eos_count

@@ -8,7 +8,6 @@ import torch
 
 from icot_perf.errors import InputError
 from icot_perf.profile import profile
-from icot_perf.rendering.evidence import gather
 from icot_perf.rendering.figures import pictures
 from icot_perf.store import read_run
 from tests import tiny
@@ -50,7 +49,7 @@ def test_the_sweep_gives_a_curve(study, tmp_path):
         assert_soft(run, latents)
     assert [row.series for row in report.rows] == [None, "Soft", "Soft", "Soft"]
     assert [row.passes_per_example for row in swept] == [2, 4, 6]
-    lines = pictures(gather(report, [run]), [run])[0].draw().axes[0].lines
+    lines = next(one for one in pictures(report, [run]) if one.name.startswith("accuracy-speed")).draw().axes[0].lines
     curves = [line.get_xydata().tolist() for line in lines if len(line.get_xydata()) > 2]
     assert curves == [[[row.speed_normalized, row.accuracy] for row in swept]]
 
@@ -83,7 +82,7 @@ def test_its_own_weights(tmp_path):
 @pytest.mark.parametrize(
     ("think", "message"),
     [
-        ("d.prefill(prompt); d.append(d.embed(d.logits().argmax().item()))", "read no value on the host"),
+        ("d.prefill(prompt); d.append(d.embed(d.logits().argmax().item()))", "adaptive = True"),
         ("d.prefill(prompt); d.append(torch.zeros(1, 64))", "a tensor from the host"),
         ("d.prefill(prompt); d.append(d.last_hidden()[0])", r"is not \[rows, 64\]"),
         ("d.append(d.embed(1))", "before any prefill"),

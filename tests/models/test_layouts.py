@@ -162,7 +162,7 @@ def test_code_in_a_pickle_never_runs(base, tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
-def test_remote_code_never_runs(tmp_path):
+def test_remote_code_never_runs_unasked(tmp_path):
     module = tiny.model("llama")
     tiny.save(module, tmp_path)
     (tmp_path / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
@@ -170,7 +170,7 @@ def test_remote_code_never_runs(tmp_path):
     edit_json(tmp_path / "tokenizer_config.json", auto_map={"AutoTokenizer": ["own.Own", "own.Own"]})
     assert_same_model(open_checkpoint(str(tmp_path)), module)
     edit_json(tmp_path / "config.json", model_type="own")
-    with pytest.raises(InputError, match="remote code is never run"):
+    with pytest.raises(InputError, match="--trust-remote-code runs"):
         open_checkpoint(str(tmp_path))
     assert not (tmp_path / "ran").exists()
 

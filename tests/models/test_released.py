@@ -68,7 +68,7 @@ def test_an_icot_checkpoint_is_told_the_revision_of_its_base(hub, tmp_path):
         tiny.save(tiny.model("mistral"), hub(MISTRAL, commit))
     folder = save_icot(prefixed("base_model.", tiny.model("mistral").state_dict()), tmp_path / "icot", MISTRAL)
     (note,) = prepared_row(folder).notices()
-    assert f"give --base {MISTRAL}@{MISTRAL_OF_2024}" in note
+    assert f"Give --base {MISTRAL}@{MISTRAL_OF_2024}" in note
     pinned = prepared_row(folder, base=f"{MISTRAL}@{MISTRAL_OF_2024}")
     assert (pinned.notices(), pinned.checkpoint.provenance.commits) == ((), {MISTRAL: MISTRAL_OF_2024})
 

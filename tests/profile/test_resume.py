@@ -121,7 +121,7 @@ def test_a_run_resumes_after_a_full_disk(study, out, unbroken):
     assert answers(out) == unbroken
 
 
-def interrupt(study, out, at_call=4, **options):
+def interrupt(study, out, at_call=14, **options):
     time_calls, calls = turn.time_calls, iter(range(1, 99))
 
     def interrupted(*arguments):
@@ -139,7 +139,7 @@ def test_turns_stay_as_they_were_cut_and_a_finished_one_is_not_loaded_again(stud
     study.write_text(study.read_text() + '[[groups.rows]]\nlabel = "third"\nmodel = "./third"\nmax_new_tokens = 4\n')
     with monkeypatch.context() as patch:
         patch.setattr("icot_perf.planning.turns.free_bytes", lambda _: 2.6 * 4 * tiny.model().num_parameters())
-        interrupt(study, out, at_call=14)
+        interrupt(study, out, at_call=55)
     load, loads = HfEngine.load, []
     monkeypatch.setattr(HfEngine, "load", lambda *arguments: loads.append(1) or load(*arguments))
     assert [row.n for row in profile(study, out=out).rows] == [EXAMPLES] * 3

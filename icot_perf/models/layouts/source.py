@@ -44,7 +44,7 @@ class Source:
         return {name: stored for name, stored in self._all_tensors.items() if not name.startswith(self.own_prefixes)}
 
     def own_tensors(self) -> Tensors:
-        return under(self._all_tensors, self.own_prefixes, self.name)
+        return under(self._all_tensors, self.own_prefixes, self.name) if self.own_prefixes else {}
 
     @cached_property
     def fields(self) -> dict[str, Any]:
