@@ -8,7 +8,6 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
-import icot_perf
 from icot_perf import store
 from icot_perf.analysis.schedule import round_order
 from icot_perf.compare.projects import Project, working_tree
@@ -31,7 +30,7 @@ class Launcher:
     def __init__(self, projects: Sequence[Project], arguments: Sequence[str], scratch: Path) -> None:
         self._projects, self._arguments, self._ours = projects, arguments, scratch / "ours"
         self._ours.mkdir()
-        home = Path(icot_perf.__path__[0]).parent
+        home = Path(__file__).parents[2]
         for package in (path for name in _PACKAGES for path in (home / name, home / "kernels" / name) if path.is_dir()):
             (self._ours / package.name).symlink_to(package)
 

@@ -36,6 +36,9 @@ def diagnose(
             reach = _reach(split, change_ms)
             kernels, named_ms = kernel_findings(match, split, new.steps, change_ms)
             phases = list(phase_findings(match, old, new, split, change_ms, named_ms))
+            if old.hidden_passes != new.hidden_passes:  # that is other work, and so a cause
+                work += [finding for finding in phases if finding.kind == "hidden"]
+                phases = [finding for finding in phases if finding not in work]
     conditions = [*telemetry_findings(match, shown, reach), *difference_findings(match, reach)]
     conditions += host_speed_findings(match, latency)
     about = [*_accuracy(accuracy), *_shared(shown, baseline), *_speed(speed, latency, baseline)]

@@ -13,6 +13,7 @@ __all__ = ["NOTABLE", "Cost", "cost_of", "phase_findings", "split_change", "work
 NOTABLE = 0.1  # a part is a finding from this share of the change
 _NOTABLE_WORK = 0.01  # lengths are exact, so a small change in them is still real
 _TRACE = "Measure both sides with --trace to name the kernel."
+_THINK = "Check the method's think() and its settings."
 
 
 class Cost(NamedTuple):
@@ -96,9 +97,10 @@ def phase_findings(
     traced = all(any(one.row.record.trace for one in side.timed) for side in (match.old, match.new))
     look = "Open both traces in Perfetto, and look between the kernels of this phase." if traced else _TRACE
     passes = f"{old.hidden_passes:.3g} → {new.hidden_passes:.3g} hidden passes take"
+    more = "" if old.hidden_passes == new.hidden_passes else "More" if change_ms > 0 else "Fewer"
     phases = [
         ("prefill", f"{slower} prefill", "A prefill takes", old.prefill_ms, new.prefill_ms, look),
-        ("hidden", f"{slower} hidden passes", passes, old.hidden_ms, new.hidden_ms, look),
+        ("hidden", f"{more or slower} hidden passes", passes, old.hidden_ms, new.hidden_ms, _THINK if more else look),
         ("decode", f"{slower} decoding", "A decode step takes", old.step_ms, new.step_ms, look),
         (
             "host",
