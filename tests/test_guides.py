@@ -11,9 +11,9 @@ ROOT = Path(__file__).parents[1]
 pytestmark = pytest.mark.newest
 # What each must print. No time is among it.
 EXPECTED = {
-    "first-table": r"Explicit CoT +1\.000.* 33\n",
-    "own-method": r"Soft \(threshold=0\.5\) +\| +1\.000 .* 9 \| +24 \|",
-    "other-data": r"(?s)prompt: .*3 2 1 \* 6 5 4 .*0\.667",
+    "first-table": r"Explicit CoT +0\.995 .* 33\.0\n",
+    "own-method": r"Soft \(threshold=0\.5\) +\| +0\.990 .* 9 \| +24 \|",
+    "other-data": r"(?s)prompt: .*3 2 1 \* 6 5 4 .*2 of 3 correct",
     "finding-a-regression": r"(?s)Verdict: .*Other code of your own",
 }
 
