@@ -20,7 +20,7 @@ from icot_perf.planning.turns import PlannedRow
 from icot_perf.records.runs import Parity, Phases
 
 WARM_UP_TOKENS, WARM_UP_SECONDS = 16, 0.25
-PRIMED_BYTES, PRIMING_TOKENS = 2**28, 2
+PRIMED_BYTES, PRIMING_TOKENS = 2**28, 8  # two tokens leave the demo's Speed 3% off
 GATE_EXAMPLES, GATE_TOKENS = 3, 24
 CLOSING_EXAMPLES = 8
 _STEPPING_SHARE = {4: 0.003, 2: 0.08}  # of the largest logit, by the dtype's bytes: well above what rounding gives
@@ -63,7 +63,7 @@ class LoadedRow:
         return fits and not (self.prepared.own_loop or self.engine.interpreted)
 
     def prime(self, example: int) -> None:
-        """An uncounted pass or two on the prompt before, after other work has had the device's caches."""
+        """A few uncounted passes on the prompt before, after other work has had the device's caches."""
         if self.is_primed:
             request = self.prepared.requests[example - 1]
             time_calls(self.runner, [request._replace(max_new_tokens=min(request.max_new_tokens, PRIMING_TOKENS))])

@@ -79,15 +79,15 @@ def test_by_default_rows_take_turns_by_example_with_no_reading_between(nvml, tmp
         return generate(self, request)
 
     monkeypatch.setattr(HfRunner, "generate", noting)
-    stored, row = run(tmp_path, interleave=None, task="synthetic:3:4", rounds=3)
+    stored, row = run(tmp_path, interleave=None, task="synthetic:3:9", rounds=3)
     examples = {sample.prompt_ids: sample.example for sample in stored.samples}
     first_reading = min(read for _, _, read in calls)
     first_round = [(runner, request) for runner, request, read in calls if read == first_reading + 1]
     names = dict(zip(dict.fromkeys(runner for runner, _ in first_round), "AB", strict=True))
-    timed = [names[runner] + str(examples[one.prompt_ids]) for runner, one in first_round if one.max_new_tokens == 4]
+    timed = [names[runner] + str(examples[one.prompt_ids]) for runner, one in first_round if one.max_new_tokens == 9]
     assert timed == ["A0", "B0", "B1", "A1", "B2", "A2", "A3", "B3"]
     for (before, _), (runner, request) in itertools.pairwise(first_round):
-        assert before is runner or request.max_new_tokens < 4  # a timed call follows one of its own row
+        assert before is runner or request.max_new_tokens < 9  # a timed call follows one of its own row
     assert (len(stored.readings), row.valid_rounds, stored.manifest.turns[0].interleave) == (6, 3, "example")
 
 
