@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from icot_kernels.cpu_library import compiler, instruction_set
+from icot_kernels.cpu_library import compiler, own_variant
 from icot_kernels.operands import normalize
 from icot_kernels.protocol import EMPTY, POSITION, STATE_SIZE
 from icot_perf.engines import forward
@@ -36,7 +36,7 @@ class CompiledEngine(PackedEngine):
         return None
 
     def settings(self, networks: Sequence[Network], dtype: torch.dtype) -> dict[str, str]:
-        own = {"cpu_kernels": instruction_set()} if self._uses_own_kernels else {}
+        own = {"cpu_kernels": "{}, {} streams".format(*own_variant())} if self._uses_own_kernels else {}
         return {"cuda_graphs": str(self.device.type == "cuda")} | own
 
     def runner(self, loaded: Sequence[Any], extras: Mapping[str, Tensor], workload: Workload) -> Runner:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from icot_kernels.cpu_blocks import CpuBlocks
-from icot_kernels.cpu_library import compiler, instruction_set, load_library
+from icot_kernels.cpu_library import compiler, load_library, own_variant
 from icot_kernels.operands import normalize
 from icot_kernels.protocol import NOT_A_NUMBER
 from icot_perf.engines.runner import Workload
@@ -21,7 +21,7 @@ class CpuDecoder:
 
     def __init__(self, weights: Weights, workload: Workload) -> None:
         self._weights, self._workload = weights, workload
-        library = load_library(usable_folder(), compiler(), instruction_set())
+        library = load_library(usable_folder(), compiler(), own_variant())
         self._kernels = CpuBlocks(library, weights.blocks, weights.head, workload.positions)
         self.cache_bytes = self._kernels.cache_bytes
         self._x = torch.zeros(1, weights.token_table.shape[1])  # the stream at the last position

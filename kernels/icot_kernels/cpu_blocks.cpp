@@ -210,3 +210,8 @@ extern "C" void run_head(const Linear *head, float *x, float *logits, const Scra
 #pragma omp parallel num_threads(threads)
     project(*head, x, logits, 1, false, *scratch);
 }
+
+extern "C" void run_product(const float *weight, const float *x, float *y, int N, int K, int threads) {
+#pragma omp parallel num_threads(threads)
+    matvec(weight, nullptr, x, y, N, K, false);
+}

@@ -100,6 +100,13 @@ class CpuBlocks:
         return self._kept[-1].data_ptr()
 
 
+def product(library: ctypes.CDLL, weight: Tensor, x: Tensor) -> Tensor:
+    """weight @ x in float32, read as a decode step reads its weights."""
+    weight, x, y = weight.float().contiguous(), x.float().contiguous().view(weight.shape[1]), torch.empty(len(weight))
+    library.run_product(*(c_void_p(each.data_ptr()) for each in (weight, x, y)), *weight.shape, torch.get_num_threads())
+    return y
+
+
 def blocks_reference(x: Tensor, blocks: Sequence[Parts]) -> Tensor:
     """A whole text from position 0, with no cache."""
     positions = torch.arange(len(x))

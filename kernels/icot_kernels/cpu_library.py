@@ -1,4 +1,4 @@
-"""Building the C++ kernels for this processor's instruction set, once. Importing this needs no Triton."""
+"""Building the C++ kernels for this processor, once. Importing this needs no Triton."""
 
 import ctypes
 import hashlib
@@ -11,6 +11,7 @@ import tempfile
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
@@ -27,15 +28,25 @@ def compiler() -> str:
     return os.environ.get("CXX", {"darwin": "clang++", "win32": "cl"}.get(sys.platform, "g++"))
 
 
-def instruction_set() -> str:
-    """The one that torch uses, which ATEN_CPU_CAPABILITY can lower."""
-    return found if (found := torch.backends.cpu.get_cpu_capability()) in _INSTRUCTION_SETS else "portable"
+class Variant(NamedTuple):
+    instructions: str
+    streams: int  # how many rows of a matrix a thread reads side by side, which changes no bit of a result
+
+
+def own_variant() -> Variant:
+    """The instruction set is torch's, which ATEN_CPU_CAPABILITY can lower.
+
+    An Intel core needs many streams to keep the memory busy. An AMD core is as fast or faster with two.
+    """
+    instructions = torch.backends.cpu.get_cpu_capability()
+    is_intel = "GenuineIntel" in Path("/proc/cpuinfo").read_text()
+    return Variant(instructions if instructions in _INSTRUCTION_SETS else "portable", 8 if is_intel else 2)
 
 
 @cache
-def load_library(folder: Path | None, command: str, instructions: str) -> ctypes.CDLL:
+def load_library(folder: Path | None, command: str, variant: Variant) -> ctypes.CDLL:
     """It is kept in `folder` under a name for all that it was built from, so unlike machines can share the folder."""
-    build = [command, *_FLAGS, *_INSTRUCTION_SETS.get(instructions, ())]
+    build = [command, *_FLAGS, *_INSTRUCTION_SETS.get(variant.instructions, ()), f"-DSTREAMS={variant.streams}"]
     described = repr([build, platform.machine(), platform.libc_ver(), [path.read_bytes() for path in SOURCES]])
     name = f"cpu_blocks-{hashlib.sha256(described.encode()).hexdigest()[:24]}.so"
     if folder is not None:

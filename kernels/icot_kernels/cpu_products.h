@@ -73,27 +73,33 @@ struct Share {
 };
 
 // y[N] = (or +=) weight[N, K] · x[K] + bias.
-// A thread reads its rows as two long streams. One leaves the memory idle, and more, or prefetching, are slower.
+// A thread reads its rows as STREAMS long streams, which cpu_library.py chooses. Only many of them gain from prefetching.
 template <class T>
 void matvec(const T *weight, const float *bias, const float *x, float *y, int N, int K, bool accumulate) {
+    constexpr int LINE = 64 / sizeof(T), AHEAD = 12 * LINE;
     Share share(N);
-    int length = (share.end - share.first + 1) / 2;
+    int length = (share.end - share.first + STREAMS - 1) / STREAMS;
     for (int n = share.first; n < share.first + length; n++) {
-        const T *rows[2] = {weight + (int64_t)n * K, weight + (int64_t)least(n + length, N - 1) * K};
-        Vec even[2] = {}, odd[2] = {};  // a sum must not wait for the one before it
+        const T *rows[STREAMS];
+        for (int s = 0; s < STREAMS; s++) rows[s] = weight + (int64_t)least(n + s * length, N - 1) * K;
+        Vec even[STREAMS] = {}, odd[STREAMS] = {}, totals[STREAMS];  // a sum must not wait for the one before it
         int k = 0;
         for (; k + 2 * LANES <= K; k += 2 * LANES) {
             Vec first = load(x + k), second = load(x + k + LANES);
-            even[0] += load(rows[0] + k) * first, odd[0] += load(rows[0] + k + LANES) * second;
-            even[1] += load(rows[1] + k) * first, odd[1] += load(rows[1] + k + LANES) * second;
+#pragma GCC unroll 8
+            for (int s = 0; s < STREAMS; s++) {
+                for (int d = 0; STREAMS > 2 && d < 2 * LANES; d += LINE) __builtin_prefetch(rows[s] + k + d + AHEAD);
+                even[s] += load(rows[s] + k) * first, odd[s] += load(rows[s] + k + LANES) * second;
+            }
         }
-        for (int s = 0, row = n; s < 2 && row < share.end; s++, row += length) {
-            Vec total = s ? even[1] + odd[1] : even[0] + odd[0];
+#pragma GCC unroll 8
+        for (int s = 0; s < STREAMS; s++) totals[s] = even[s] + odd[s];
+        for (int s = 0, row = n; s < STREAMS && row < share.end; s++, row += length) {
             for (int left = K - k; left > 0; left -= LANES) {
                 int count = least(LANES, left);
-                total += load_part(rows[s] + K - left, count) * load_part(x + K - left, count);
+                totals[s] += load_part(rows[s] + K - left, count) * load_part(x + K - left, count);
             }
-            y[row] = sum(total) + (bias ? bias[row] : 0) + (accumulate ? y[row] : 0);
+            y[row] = sum(totals[s]) + (bias ? bias[row] : 0) + (accumulate ? y[row] : 0);
         }
     }
 #pragma omp barrier

@@ -5,8 +5,8 @@ import sys
 import pytest
 import torch
 
-from icot_kernels.cpu_blocks import CpuBlocks, blocks_reference
-from icot_kernels.cpu_library import compiler, instruction_set, load_library
+from icot_kernels.cpu_blocks import CpuBlocks, blocks_reference, product
+from icot_kernels.cpu_library import Variant, compiler, load_library, own_variant
 from icot_kernels.operands import normalize
 from icot_perf.models.packing import pack
 from tests import tiny
@@ -14,12 +14,18 @@ from tests.engines.building import network_of
 
 pytestmark = [pytest.mark.skipif(sys.platform != "linux", reason="the kernels are built on Linux"), pytest.mark.newest]
 SETS = ["portable", "AVX2", "AVX512"]
+PORTABLE = Variant("portable", 2)
 CPU = torch.device("cpu")
 
 
-@pytest.fixture(scope="module", params=SETS[: SETS.index(instruction_set()) + 1])
-def library(request, tmp_path_factory):
-    return load_library(tmp_path_factory.getbasetemp(), compiler(), request.param)
+@pytest.fixture(scope="module", params=SETS[: SETS.index(own_variant().instructions) + 1])
+def libraries(request, tmp_path_factory):
+    return [load_library(tmp_path_factory.getbasetemp(), compiler(), Variant(request.param, count)) for count in (2, 8)]
+
+
+@pytest.fixture
+def library(libraries):
+    return libraries[1]
 
 
 @pytest.fixture
@@ -68,6 +74,14 @@ def test_block_by_block_over_several_tiles_with_any_number_of_threads(activation
     assert_close(x, blocks_reference(stream(70, weights), weights.blocks))
 
 
+@pytest.mark.parametrize("shape", [(1, 5), (7, 64), (50, 70), (1001, 333)], ids=str)
+def test_the_number_of_streams_changes_no_bit(shape, libraries):
+    weight = torch.randn(shape, generator=torch.Generator().manual_seed(0))
+    few, many = (product(library, weight, weight[0]) for library in libraries)
+    assert torch.equal(few, many)
+    assert_close(few, weight @ weight[0])
+
+
 def test_a_nan_reaches_the_output_and_what_does_not_fit_is_refused(library, tmp_path):
     weights = pack(network_of("llama", tmp_path)[0], torch.float32, CPU)
     kernels, x = CpuBlocks(library, weights.blocks, weights.head, 4), stream(3, weights)
@@ -79,12 +93,12 @@ def test_a_nan_reaches_the_output_and_what_does_not_fit_is_refused(library, tmp_
             kernels.run(wrong, position)
 
 
-def test_instruction_sets_share_a_folder_and_a_damaged_or_unwritable_one_costs_only_time(tmp_path):
+def test_variants_share_a_folder_and_a_damaged_or_unwritable_one_costs_only_time(tmp_path):
     build = load_library.__wrapped__
-    build(tmp_path, compiler(), "portable")
+    build(tmp_path, compiler(), PORTABLE)
     (kept,) = tmp_path.iterdir()
     kept.write_bytes(b"damaged")
-    assert build(tmp_path, compiler(), "portable").run_head and kept.stat().st_size > 1000
-    assert build(kept / "no folder", compiler(), "portable").run_head
-    build(tmp_path, compiler(), instruction_set())
-    assert len(list(tmp_path.iterdir())) == len({"portable", instruction_set()})
+    assert build(tmp_path, compiler(), PORTABLE).run_head and kept.stat().st_size > 1000
+    assert build(kept / "no folder", compiler(), PORTABLE).run_head
+    build(tmp_path, compiler(), own_variant())
+    assert len(list(tmp_path.iterdir())) == len({PORTABLE, own_variant()})
