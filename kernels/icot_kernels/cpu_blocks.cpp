@@ -4,7 +4,6 @@
 
 enum Activation { NONE, GELU, GELU_TANH, RELU, SILU };
 enum Dtype { FLOAT32, BFLOAT16, FLOAT16 };
-constexpr int MOST_POSITIONS = 64;  // in one sweep over the weights; from there on a product is bound by arithmetic
 
 struct Norm {  // LayerNorm if it has a shift, RMSNorm if it has only a gain, or nothing
     const float *gain, *shift;

@@ -36,11 +36,12 @@ class Variant(NamedTuple):
 def own_variant() -> Variant:
     """The instruction set is torch's, which ATEN_CPU_CAPABILITY can lower.
 
-    An Intel core needs many streams to keep the memory busy. An AMD core is as fast or faster with two.
+    The streams that keep the memory busy were measured on Ice Lake (8), on Zen 5 (2) and on Zen 3 (4).
     """
     instructions = torch.backends.cpu.get_cpu_capability()
-    is_intel = "GenuineIntel" in Path("/proc/cpuinfo").read_text()
-    return Variant(instructions if instructions in _INSTRUCTION_SETS else "portable", 8 if is_intel else 2)
+    processor = Path("/proc/cpuinfo").read_text()
+    streams = 8 if "GenuineIntel" in processor else 2 if "avx512f" in processor else 4
+    return Variant(instructions if instructions in _INSTRUCTION_SETS else "portable", streams)
 
 
 @cache

@@ -8,12 +8,13 @@
 #include <string.h>
 
 #if defined(__AVX512F__)
-constexpr int LANES = 16, ACCUMULATORS = 24, MOST_VECTORS = 4;
+constexpr int LANES = 16, ACCUMULATORS = 24, MOST_VECTORS = 4, DEPTH = 384;
 #elif defined(__AVX2__)
-constexpr int LANES = 8, ACCUMULATORS = 12, MOST_VECTORS = 2;
+constexpr int LANES = 8, ACCUMULATORS = 12, MOST_VECTORS = 2, DEPTH = 768;
 #else
-constexpr int LANES = 4, ACCUMULATORS = 12, MOST_VECTORS = 2;
+constexpr int LANES = 4, ACCUMULATORS = 12, MOST_VECTORS = 2, DEPTH = 384;
 #endif
+constexpr int MOST_POSITIONS = 64;  // in one sweep over the weights; from there on a product is bound by arithmetic
 
 typedef float Vec __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 typedef int32_t Ints __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
@@ -73,7 +74,7 @@ struct Share {
 };
 
 // y[N] = (or +=) weight[N, K] · x[K] + bias.
-// A thread reads its rows as STREAMS long streams, which cpu_library.py chooses. Only many of them gain from prefetching.
+// A thread reads its rows as STREAMS long streams, which cpu_library.py chooses. Only many gain from prefetching.
 template <class T>
 void matvec(const T *weight, const float *bias, const float *x, float *y, int N, int K, bool accumulate) {
     constexpr int LINE = 64 / sizeof(T), AHEAD = 12 * LINE;
@@ -88,7 +89,7 @@ void matvec(const T *weight, const float *bias, const float *x, float *y, int N,
             Vec first = load(x + k), second = load(x + k + LANES);
 #pragma GCC unroll 8
             for (int s = 0; s < STREAMS; s++) {
-                for (int d = 0; STREAMS > 2 && d < 2 * LANES; d += LINE) __builtin_prefetch(rows[s] + k + d + AHEAD);
+                for (int d = 0; STREAMS > 4 && d < 2 * LANES; d += LINE) __builtin_prefetch(rows[s] + k + d + AHEAD);
                 even[s] += load(rows[s] + k) * first, odd[s] += load(rows[s] + k + LANES) * second;
             }
         }
@@ -105,7 +106,8 @@ void matvec(const T *weight, const float *bias, const float *x, float *y, int N,
 #pragma omp barrier
 }
 
-constexpr int TILE_ROWS = 12, DEPTH = 384, TILE_STRIDE = DEPTH + 16;  // a tile of weights stays in the L1 cache
+constexpr int TILE_ROWS = 12, TILE_STRIDE = DEPTH + 16;  // the rows of a tile that are in use stay in the L1 cache
+constexpr int PANEL = MOST_VECTORS * LANES;
 
 // y[ROWS, VECTORS × LANES] += tile[ROWS, depth] · x[depth, the same], while the same rows of `next` are fetched.
 template <int ROWS, int VECTORS, class T>
@@ -118,7 +120,7 @@ inline void accumulate_tile(const float *tile, const float *x, float *y, int M, 
         for (int k = first, end = least(first + LINE, depth); k < end; k++) {
             Vec inputs[VECTORS];
 #pragma GCC unroll 4
-            for (int v = 0; v < VECTORS; v++) inputs[v] = load(x + k * M + v * LANES);
+            for (int v = 0; v < VECTORS; v++) inputs[v] = load(x + (k * VECTORS + v) * LANES);
 #pragma GCC unroll 12
             for (int r = 0; r < ROWS; r++)
 #pragma GCC unroll 4
@@ -142,10 +144,19 @@ void accumulate_columns(
         accumulate_tile<ROWS, VECTORS>(tile + r * TILE_STRIDE, x, y + r * M, M, depth, next ? next + r * K : next, K);
 }
 
-// y[N, M] = (or +=) weight[N, K] · x[K, M] + bias, where M is a multiple of LANES. y has room for whole tiles.
+// x[depth, M] as panels of columns, each in one piece: rows M floats apart would crowd a few sets of the cache.
+inline void cut_panels(const float *x, int depth, int M, float *panels) {
+    for (int first = 0; first < M; first += PANEL)
+        for (int k = 0; k < depth; k++)
+            for (int m = first; m < least(first + PANEL, M); m += LANES, panels += LANES)
+                at(panels) = load(x + k * M + m);
+}
+
+// y[N, M] = (or +=) weight[N, K] · x[K, M] + bias, where M is a multiple of LANES and at most MOST_POSITIONS.
+// y has room for whole tiles.
 template <class T>
 void matmul(const T *weight, const float *bias, const float *x, float *y, int N, int K, int M, bool accumulate) {
-    alignas(64) float tile[TILE_ROWS * TILE_STRIDE];
+    alignas(64) float tile[TILE_ROWS * TILE_STRIDE], panels[DEPTH * MOST_POSITIONS];
     Share share((N + TILE_ROWS - 1) / TILE_ROWS);
     int first = share.first * TILE_ROWS, end = share.end * TILE_ROWS;
     for (int n = first; n < end; n++)
@@ -153,6 +164,7 @@ void matmul(const T *weight, const float *bias, const float *x, float *y, int N,
             at(y + n * M + m) = (accumulate && n < N ? load(y + n * M + m) : Vec{}) + (bias && n < N ? bias[n] : 0);
     for (int k = 0; k < K; k += DEPTH) {
         int depth = least(DEPTH, K - k), whole = depth / LANES * LANES;
+        cut_panels(x + k * M, depth, M, panels);
         for (int n = first; n < end; n += TILE_ROWS) {
             for (int r = 0; r < TILE_ROWS; r++) {
                 const T *row = weight + (int64_t)least(n + r, N - 1) * K + k;
@@ -161,9 +173,9 @@ void matmul(const T *weight, const float *bias, const float *x, float *y, int N,
             }
             bool is_last = n + TILE_ROWS == end;
             const T *next = weight + (int64_t)(is_last ? first : n + TILE_ROWS) * K + k + (is_last ? DEPTH : 0);
-            for (int m = 0; m < M; m += MOST_VECTORS * LANES, next = nullptr)
+            for (int m = 0; m < M; m += PANEL, next = nullptr)
                 accumulate_columns<MOST_VECTORS>(
-                    (M - m) / LANES, tile, x + k * M + m, y + n * M + m, M, depth, next, K
+                    (M - m) / LANES, tile, panels + m * depth, y + n * M + m, M, depth, next, K
                 );
         }
     }

@@ -20,12 +20,13 @@ CPU = torch.device("cpu")
 
 @pytest.fixture(scope="module", params=SETS[: SETS.index(own_variant().instructions) + 1])
 def libraries(request, tmp_path_factory):
-    return [load_library(tmp_path_factory.getbasetemp(), compiler(), Variant(request.param, count)) for count in (2, 8)]
+    folder = tmp_path_factory.getbasetemp()
+    return [load_library(folder, compiler(), Variant(request.param, streams)) for streams in (2, 4, 8)]
 
 
 @pytest.fixture
 def library(libraries):
-    return libraries[1]
+    return libraries[-1]
 
 
 @pytest.fixture
@@ -77,8 +78,8 @@ def test_block_by_block_over_several_tiles_with_any_number_of_threads(activation
 @pytest.mark.parametrize("shape", [(1, 5), (7, 64), (50, 70), (1001, 333)], ids=str)
 def test_the_number_of_streams_changes_no_bit(shape, libraries):
     weight = torch.randn(shape, generator=torch.Generator().manual_seed(0))
-    few, many = (product(library, weight, weight[0]) for library in libraries)
-    assert torch.equal(few, many)
+    few, *more = (product(library, weight, weight[0]) for library in libraries)
+    assert all(torch.equal(few, found) for found in more)
     assert_close(few, weight @ weight[0])
 
 
