@@ -15,6 +15,13 @@ from icot_perf.machine.cache import usable_folder
 from icot_perf.methods.method import Edit, Prompt
 from icot_perf.models.weights import Weights
 
+_THREAD_BYTES = 2 << 20  # the least share of the weights that is worth a thread
+
+
+def threads_for(weight_bytes: int) -> int:
+    """Threads meet several times in each block, and a stall of one holds them all. A tiny model gains too little."""
+    return min(torch.get_num_threads(), max(1, weight_bytes // _THREAD_BYTES))
+
 
 class CpuDecoder:
     device = torch.device("cpu")
@@ -22,7 +29,8 @@ class CpuDecoder:
     def __init__(self, weights: Weights, workload: Workload) -> None:
         self._weights, self._workload = weights, workload
         library = load_library(usable_folder(), compiler(), own_variant())
-        self._kernels = CpuBlocks(library, weights.blocks, weights.head, workload.positions)
+        threads = threads_for(weights.bytes_per_token())
+        self._kernels = CpuBlocks(library, weights.blocks, weights.head, workload.positions, threads)
         self.cache_bytes = self._kernels.cache_bytes
         self._x = torch.zeros(1, weights.token_table.shape[1])  # the stream at the last position
         self.picked_logits = torch.zeros(weights.head.outputs)

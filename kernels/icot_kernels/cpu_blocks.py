@@ -39,8 +39,10 @@ _Block = _structure(
 class CpuBlocks:
     """It owns the KV cache, which is float32 like everything else but the weight matrices."""
 
-    def __init__(self, library: ctypes.CDLL, blocks: Sequence[Parts], head: Linear, capacity: int) -> None:
-        self._library, self._capacity = library, capacity
+    def __init__(
+        self, library: ctypes.CDLL, blocks: Sequence[Parts], head: Linear, capacity: int, threads: int
+    ) -> None:
+        self._library, self._capacity, self._threads = library, capacity, threads
         self._kept: list[Tensor] = []  # all that the C++ has a pointer to
         self.cache_bytes = 0
         self._blocks = (_Block * len(blocks))(*map(self._block, blocks))
@@ -54,7 +56,7 @@ class CpuBlocks:
         if not 0 <= position <= self._capacity - len(x) or not len(x):
             raise ValueError(f"{len(x)} rows from position {position} do not fit a cache of {self._capacity}")
         first, count = (0, len(self._blocks)) if blocks is None else (blocks.start, len(blocks))
-        arguments = self._input(x), len(x), position, blocks is None, self._scratch, torch.get_num_threads()
+        arguments = self._input(x), len(x), position, blocks is None, self._scratch, self._threads
         with _RecordFunctionFast("icot::blocks"):
             self._library.run_blocks(ctypes.byref(self._blocks[first]), count, *arguments)
 
@@ -62,9 +64,7 @@ class CpuBlocks:
         """For the one row of x."""
         outputs = self._input(logits, self._head_shape[0])
         with _RecordFunctionFast("icot::head"):
-            self._library.run_head(
-                ctypes.byref(self._head), self._input(x), outputs, self._scratch, torch.get_num_threads()
-            )
+            self._library.run_head(ctypes.byref(self._head), self._input(x), outputs, self._scratch, self._threads)
 
     def _input(self, tensor: Tensor, width: int | None = None) -> c_void_p:
         is_usable = tensor.dtype == torch.float32 and tensor.is_cpu and tensor.is_contiguous()

@@ -8,6 +8,7 @@ import torch
 from icot_kernels.cpu_blocks import CpuBlocks, blocks_reference, product
 from icot_kernels.cpu_library import Variant, compiler, load_library, own_variant
 from icot_kernels.operands import normalize
+from icot_perf.engines.cpu_decoder import threads_for
 from icot_perf.models.packing import pack
 from tests import tiny
 from tests.engines.building import network_of
@@ -29,13 +30,6 @@ def library(libraries):
     return libraries[-1]
 
 
-@pytest.fixture
-def threads():
-    before = torch.get_num_threads()
-    yield torch.set_num_threads
-    torch.set_num_threads(before)
-
-
 def stream(rows, weights):
     return torch.randn(rows, weights.token_table.shape[1], generator=torch.Generator().manual_seed(rows))
 
@@ -51,7 +45,7 @@ def assert_close(found, expected):
 )
 def test_a_text_in_passes_of_any_size(architecture, dtype, library, tmp_path):
     weights = pack(network_of(architecture, tmp_path)[0], dtype, CPU)
-    kernels, x, position = CpuBlocks(library, weights.blocks, weights.head, 128), stream(128, weights), 0
+    kernels, x, position = CpuBlocks(library, weights.blocks, weights.head, 128, 2), stream(128, weights), 0
     expected = blocks_reference(x, weights.blocks)
     for rows in (65, 1, 2, 17, 1, 42):
         kernels.run(part := x[position : position + rows].clone(), position)
@@ -62,17 +56,21 @@ def test_a_text_in_passes_of_any_size(architecture, dtype, library, tmp_path):
 
 
 @pytest.mark.parametrize("activation", ["relu", "silu"])
-def test_block_by_block_over_several_tiles_with_any_number_of_threads(activation, library, tmp_path, threads):
+def test_block_by_block_over_several_tiles_with_any_number_of_threads(activation, library, tmp_path):
     network, _ = network_of("gpt2", tmp_path, n_inner=1001, activation_function=activation)
     weights, results = pack(network, torch.float32, CPU), []
-    for count in (1, 3):
-        threads(count)
-        kernels, x = CpuBlocks(library, weights.blocks, weights.head, 70), stream(70, weights)
+    for threads in (1, 3):
+        kernels, x = CpuBlocks(library, weights.blocks, weights.head, 70, threads), stream(70, weights)
         for index in range(2):
             kernels.run(x, 0, range(index, index + 1))
         results.append(x)
     assert torch.equal(*results)
     assert_close(x, blocks_reference(stream(70, weights), weights.blocks))
+
+
+def test_a_tiny_model_takes_fewer_threads_and_a_real_one_all(monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 64)
+    assert [threads_for(int(megabytes * 1e6)) for megabytes in (0.1, 3.2, 20, 247)] == [1, 1, 9, 64]
 
 
 @pytest.mark.parametrize("shape", [(1, 5), (7, 64), (50, 70), (1001, 333)], ids=str)
@@ -85,7 +83,7 @@ def test_the_number_of_streams_changes_no_bit(shape, libraries):
 
 def test_a_nan_reaches_the_output_and_what_does_not_fit_is_refused(library, tmp_path):
     weights = pack(network_of("llama", tmp_path)[0], torch.float32, CPU)
-    kernels, x = CpuBlocks(library, weights.blocks, weights.head, 4), stream(3, weights)
+    kernels, x = CpuBlocks(library, weights.blocks, weights.head, 4, 2), stream(3, weights)
     x[0, 0] = torch.nan
     kernels.run(x, 0)
     assert x[-1].isnan().all()
