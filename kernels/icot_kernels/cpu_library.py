@@ -21,6 +21,7 @@ _INSTRUCTION_SETS = {
     "AVX512": ("-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mfma", "-mf16c"),
     "AVX2": ("-mavx2", "-mfma", "-mf16c"),
 }
+_STREAMS = {"GenuineIntel": 8, "avx512_vp2intersect": 1, "avx512f": 2}  # Intel, Zen 5 and Zen 4 in /proc/cpuinfo
 
 
 def compiler() -> str:
@@ -33,14 +34,15 @@ class Variant(NamedTuple):
     streams: int  # how many rows of a matrix a thread reads side by side, which changes no bit of a result
 
 
-def own_variant() -> Variant:
-    """The instruction set is torch's, which ATEN_CPU_CAPABILITY can lower.
+def streams_for(cpuinfo: str) -> int:
+    """The number that keeps the memory busy was measured on Ice Lake (8), on Zen 5 (1) and on Zen 3 (4)."""
+    return next((streams for mark, streams in _STREAMS.items() if mark in cpuinfo), 4)
 
-    The streams that keep the memory busy were measured on Ice Lake (8), on Zen 5 (2) and on Zen 3 (4).
-    """
+
+def own_variant() -> Variant:
+    """The instruction set is torch's, which ATEN_CPU_CAPABILITY can lower."""
     instructions = torch.backends.cpu.get_cpu_capability()
-    processor = Path("/proc/cpuinfo").read_text()
-    streams = 8 if "GenuineIntel" in processor else 2 if "avx512f" in processor else 4
+    streams = streams_for(Path("/proc/cpuinfo").read_text())
     return Variant(instructions if instructions in _INSTRUCTION_SETS else "portable", streams)
 
 

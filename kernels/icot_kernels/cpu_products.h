@@ -74,10 +74,11 @@ struct Share {
 };
 
 // y[N] = (or +=) weight[N, K] · x[K] + bias.
-// A thread reads its rows as STREAMS long streams, which cpu_library.py chooses. Only many gain from prefetching.
+// A thread reads its rows as STREAMS long streams, which cpu_library.py chooses. Many streams are prefetched a short
+// way ahead, and a lone one far ahead and past the outer caches. A few are best left to the processor.
 template <class T>
 void matvec(const T *weight, const float *bias, const float *x, float *y, int N, int K, bool accumulate) {
-    constexpr int LINE = 64 / sizeof(T), AHEAD = 12 * LINE;
+    constexpr int LINE = 64 / sizeof(T), AHEAD = (STREAMS == 1 ? 64 : STREAMS > 4 ? 12 : 0) * LINE;
     Share share(N);
     int length = (share.end - share.first + STREAMS - 1) / STREAMS;
     for (int n = share.first; n < share.first + length; n++) {
@@ -89,7 +90,8 @@ void matvec(const T *weight, const float *bias, const float *x, float *y, int N,
             Vec first = load(x + k), second = load(x + k + LANES);
 #pragma GCC unroll 8
             for (int s = 0; s < STREAMS; s++) {
-                for (int d = 0; STREAMS > 4 && d < 2 * LANES; d += LINE) __builtin_prefetch(rows[s] + k + d + AHEAD);
+                for (int d = 0; AHEAD && d < 2 * LANES; d += LINE)
+                    __builtin_prefetch(rows[s] + k + d + AHEAD, 0, STREAMS == 1 ? 0 : 3);
                 even[s] += load(rows[s] + k) * first, odd[s] += load(rows[s] + k + LANES) * second;
             }
         }

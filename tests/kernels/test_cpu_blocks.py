@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from icot_kernels.cpu_blocks import CpuBlocks, blocks_reference, product
-from icot_kernels.cpu_library import Variant, compiler, load_library, own_variant
+from icot_kernels.cpu_library import Variant, compiler, load_library, own_variant, streams_for
 from icot_kernels.operands import normalize
 from icot_perf.engines.cpu_decoder import threads_for
 from icot_perf.models.packing import pack
@@ -22,7 +22,7 @@ CPU = torch.device("cpu")
 @pytest.fixture(scope="module", params=SETS[: SETS.index(own_variant().instructions) + 1])
 def libraries(request, tmp_path_factory):
     folder = tmp_path_factory.getbasetemp()
-    return [load_library(folder, compiler(), Variant(request.param, streams)) for streams in (2, 4, 8)]
+    return [load_library(folder, compiler(), Variant(request.param, streams)) for streams in (1, 2, 4, 8)]
 
 
 @pytest.fixture
@@ -79,6 +79,20 @@ def test_the_number_of_streams_changes_no_bit(shape, libraries):
     few, *more = (product(library, weight, weight[0]) for library in libraries)
     assert all(torch.equal(few, found) for found in more)
     assert_close(few, weight @ weight[0])
+
+
+@pytest.mark.parametrize(
+    ("cpuinfo", "streams"),
+    [
+        ("GenuineIntel avx2 avx512f avx512_vp2intersect", 8),
+        ("AuthenticAMD avx2 avx512f avx512_vp2intersect", 1),
+        ("AuthenticAMD avx2 avx512f", 2),
+        ("AuthenticAMD avx2", 4),
+        ("fp asimd", 4),
+    ],
+)
+def test_each_kind_of_processor_gets_its_streams(cpuinfo, streams):
+    assert streams_for(cpuinfo) == streams
 
 
 def test_a_nan_reaches_the_output_and_what_does_not_fit_is_refused(library, tmp_path):
