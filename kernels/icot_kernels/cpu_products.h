@@ -15,6 +15,7 @@ constexpr int LANES = 8, ACCUMULATORS = 12, MOST_VECTORS = 2, DEPTH = 768;
 constexpr int LANES = 4, ACCUMULATORS = 12, MOST_VECTORS = 2, DEPTH = 384;
 #endif
 constexpr int MOST_POSITIONS = 64;  // in one sweep over the weights; from there on a product is bound by arithmetic
+constexpr bool SKIP_CACHES = STREAMS == 1;  // such a processor also gains if weights pass by its outer caches
 
 typedef float Vec __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 typedef int32_t Ints __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
@@ -75,7 +76,7 @@ struct Share {
 
 // y[N] = (or +=) weight[N, K] · x[K] + bias.
 // A thread reads its rows as STREAMS long streams, which cpu_library.py chooses. Many streams are prefetched a short
-// way ahead, and a lone one far ahead and past the outer caches. A few are best left to the processor.
+// way ahead, and a lone one far ahead. A few are best left to the processor.
 template <class T>
 void matvec(const T *weight, const float *bias, const float *x, float *y, int N, int K, bool accumulate) {
     constexpr int LINE = 64 / sizeof(T), AHEAD = (STREAMS == 1 ? 64 : STREAMS > 4 ? 12 : 0) * LINE;
@@ -91,7 +92,7 @@ void matvec(const T *weight, const float *bias, const float *x, float *y, int N,
 #pragma GCC unroll 8
             for (int s = 0; s < STREAMS; s++) {
                 for (int d = 0; AHEAD && d < 2 * LANES; d += LINE)
-                    __builtin_prefetch(rows[s] + k + d + AHEAD, 0, STREAMS == 1 ? 0 : 3);
+                    __builtin_prefetch(rows[s] + k + d + AHEAD, 0, SKIP_CACHES ? 0 : 3);
                 even[s] += load(rows[s] + k) * first, odd[s] += load(rows[s] + k + LANES) * second;
             }
         }
@@ -117,7 +118,8 @@ inline void accumulate_tile(const float *tile, const float *x, float *y, int M, 
     constexpr int LINE = 64 / sizeof(T);
     Vec totals[ROWS][VECTORS] = {};
     for (int first = 0; first < depth; first += LINE) {
-        for (int r = 0; next && r < ROWS; r++) __builtin_prefetch(next + (int64_t)r * K + first, 0, 2);
+        for (int r = 0; next && r < ROWS; r++)
+            __builtin_prefetch(next + (int64_t)r * K + first, 0, SKIP_CACHES ? 0 : 2);
 #pragma GCC unroll 4
         for (int k = first, end = least(first + LINE, depth); k < end; k++) {
             Vec inputs[VECTORS];
