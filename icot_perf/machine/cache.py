@@ -1,6 +1,7 @@
 """What was learnt of this machine, kept in the user's cache. Losing any of it costs only time.
 
-Each entry is a file of its own that is replaced in one step, so jobs may share the folder without a lock.
+Each entry is a file of its own that is replaced in one step, so jobs may share the folder without a lock. It holds a
+checksum of its key and its value, so a damaged one counts as none.
 """
 
 import hashlib
@@ -15,8 +16,16 @@ import msgspec
 from icot_perf.commands import notify
 
 
+class _Entry(msgspec.Struct):
+    value: msgspec.Raw
+    sha256: str
+
+
 def cache_folder() -> Path:
-    return huggingface_hub.cached_assets_path("icot_perf")
+    try:
+        return huggingface_hub.cached_assets_path("icot_perf")
+    except (ValueError, RuntimeError) as error:  # its path runs through a file, or through a loop of links
+        raise OSError(str(error)) from error
 
 
 def usable_folder() -> Path | None:
@@ -30,7 +39,9 @@ def usable_folder() -> Path | None:
 def recall(key: object, kind: Any) -> Any:
     """None if there is no such entry, or none that can be read."""
     try:
-        return msgspec.json.decode(_path(key).read_bytes(), type=kind)
+        path = _path(key)
+        entry = msgspec.json.decode(path.read_bytes(), type=_Entry)
+        return msgspec.json.decode(entry.value, type=kind) if entry == _entry(path, bytes(entry.value)) else None
     except (OSError, UnicodeDecodeError, msgspec.DecodeError):
         return None
 
@@ -41,7 +52,7 @@ def remember(key: object, value: object) -> bool:
         path = _path(key)
         draft = path.with_suffix(f".{secrets.token_hex(8)}")
         try:
-            draft.write_bytes(msgspec.json.encode(value))
+            draft.write_bytes(msgspec.json.encode(_entry(path, msgspec.json.encode(value))))
             draft.replace(path)
         finally:
             with suppress(FileNotFoundError):
@@ -50,6 +61,10 @@ def remember(key: object, value: object) -> bool:
         notify(f"warning: the cache cannot be written ({error}). Set HF_ASSETS_CACHE to a folder that can be.")
         return False
     return True
+
+
+def _entry(path: Path, value: bytes) -> _Entry:
+    return _Entry(msgspec.Raw(value), hashlib.sha256(path.name.encode() + value).hexdigest())
 
 
 def _path(key: object) -> Path:

@@ -4,7 +4,6 @@ import ctypes
 import hashlib
 import os
 import platform
-import secrets
 import subprocess
 import sys
 import tempfile
@@ -52,17 +51,47 @@ def load_library(folder: Path | None, command: str, variant: Variant) -> ctypes.
     build = [command, *_FLAGS, *_INSTRUCTION_SETS.get(variant.instructions, ()), f"-DSTREAMS={variant.streams}"]
     described = repr([build, platform.machine(), platform.libc_ver(), [path.read_bytes() for path in SOURCES]])
     name = f"cpu_blocks-{hashlib.sha256(described.encode()).hexdigest()[:24]}.so"
-    if folder is not None:
-        with suppress(OSError):
-            return ctypes.CDLL(str(folder / name))
+    if (content := _recall(folder, name)) is None:
+        _keep(folder, name, content := _compile(build, name))
+    refusals = []
+    # The process loads a copy of its own, since it would die if that library were cut short later.
+    for place in (None, folder) if folder else (None,):
+        try:
+            with tempfile.TemporaryDirectory(prefix=".", dir=place, ignore_cleanup_errors=True) as scratch:
+                Path(scratch, name).write_bytes(content)
+                return ctypes.CDLL(str(Path(scratch, name)))
+        except OSError as error:  # as from a folder that is mounted with noexec
+            refusals.append(str(error))
+    raise RuntimeError(f"The C++ kernels cannot be loaded: {refusals[0]}. Set TMPDIR to a folder where code may run.")
+
+
+def _compile(build: list[str], name: str) -> bytes:
     with tempfile.TemporaryDirectory() as scratch:
         built = Path(scratch, name)
         done = subprocess.run([*build, str(SOURCES[0]), "-o", str(built)], capture_output=True, errors="replace")
         if done.returncode or not built.exists():
-            raise RuntimeError(f"The C++ compiler {command} failed: {done.stderr.strip()[-400:] or 'it said nothing'}")
-        if folder is not None:
-            with suppress(OSError):  # a cache that cannot be written costs only time
-                draft = folder / f".{secrets.token_hex(8)}"
-                draft.write_bytes(built.read_bytes())
-                draft.replace(folder / name)
-        return ctypes.CDLL(str(built))
+            raise RuntimeError(f"The C++ compiler {build[0]} failed: {done.stderr.strip()[-400:] or 'it said nothing'}")
+        return built.read_bytes()
+
+
+def _sealed(name: str, content: bytes) -> bytes:
+    """With a checksum at its end, so that the two are written in one step."""
+    return content + hashlib.sha256(name.encode() + content).digest()
+
+
+def _recall(folder: Path | None, name: str) -> bytes | None:
+    """None unless it is whole. The loader checks next to nothing, and a damaged library would kill the process."""
+    if folder is not None:
+        with suppress(OSError):
+            kept = (folder / name).read_bytes()
+            if kept == _sealed(name, content := kept[: -hashlib.sha256().digest_size]):
+                return content
+    return None
+
+
+def _keep(folder: Path | None, name: str, content: bytes) -> None:
+    """A cache that cannot be written costs only time."""
+    if folder is not None:
+        with suppress(OSError), tempfile.TemporaryDirectory(prefix=".", dir=folder) as scratch:
+            Path(scratch, name).write_bytes(_sealed(name, content))
+            Path(scratch, name).replace(folder / name)
