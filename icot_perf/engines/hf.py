@@ -1,7 +1,7 @@
 """Plain transformers, eager, with its own KV cache: the reference, and the engine that runs the user's own code."""
 
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -16,6 +16,8 @@ from icot_perf.models.lending import make_ready
 from icot_perf.models.looping import in_order
 from icot_perf.models.network import Network, load_module, stock_class
 from icot_perf.models.tensors import main_dtype
+
+FOLLOWED_TOKENS = 512  # in one pass of `follow`: the logits of a whole long output would not fit in memory
 
 
 class HfEngine(Engine):
@@ -75,18 +77,20 @@ class HfRunner(Runner):
         return tokens
 
     @torch.inference_mode()
-    def follow(self, request: Request, tokens: Sequence[int], thoughts: Sequence[Thought] = ()) -> Tensor:
-        """The logits before each of `tokens`, had they been the ones picked: [len(tokens), vocabulary] in float32.
+    def follow(self, request: Request, tokens: Sequence[int], thoughts: Sequence[Thought] = ()) -> Iterator[Tensor]:
+        """The logits before each of `tokens`, had they been the ones picked, as pieces of [token, vocabulary].
 
-        With `thoughts`, those take the place of the method's own, and the logits after each of them come first.
+        The first piece ends with the logits before the first token. With `thoughts`, those take the place of the
+        method's own hidden passes, and that piece starts with the logits after each of them.
         """
         rows = repeat(thoughts, self._model)
         if not thoughts:
             self._think(request)
-        rows.append(self._decoder.logits())
-        if len(tokens) > 1:
-            rows.append(self._decoder.feed(torch.tensor(tokens[:-1], device=self._device), len(tokens) - 1).float())
-        return torch.cat(rows)
+        yield torch.cat([*rows, self._decoder.logits()])
+        fed = torch.tensor(tokens[:-1], dtype=torch.long, device=self._device)
+        for first in range(0, len(fed), FOLLOWED_TOKENS):
+            ids = fed[first : first + FOLLOWED_TOKENS]
+            yield self._decoder.feed(ids, len(ids)).float()
 
     def settle(self) -> None:
         if self._device.type == "cuda":

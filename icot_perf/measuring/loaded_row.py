@@ -20,7 +20,8 @@ from icot_perf.planning.turns import PlannedRow
 from icot_perf.records.runs import Parity, Phases
 
 WARM_UP_TOKENS, WARM_UP_SECONDS = 16, 0.25
-PRIMED_BYTES, PRIMING_TOKENS = 2**28, 8  # two tokens leave the demo's Speed 3% off
+PRIMED_BYTES = 2**28  # on a CPU. On a card it is the size of the L2 cache.
+PRIMING_TOKENS = 8  # two tokens leave the demo's Speed 3% off
 GATE_EXAMPLES, GATE_TOKENS = 3, 24
 CLOSING_EXAMPLES = 8
 _STEPPING_SHARE = {4: 0.003, 2: 0.08}  # of the largest logit, by the dtype's bytes: well above what rounding gives
@@ -59,7 +60,9 @@ class LoadedRow:
     @cached_property
     def is_primed(self) -> bool:
         """Weights too large for any cache have nothing to win back, and the user's own loop cannot be cut short."""
-        fits = self.prepared.checkpoint.parameters * self._dtype.itemsize <= PRIMED_BYTES
+        on_card = self._device.type == "cuda"
+        cached = torch.cuda.get_device_properties(self._device).L2_cache_size if on_card else PRIMED_BYTES
+        fits = self.prepared.checkpoint.parameters * self._dtype.itemsize <= cached
         return fits and not (self.prepared.own_loop or self.engine.interpreted)
 
     def prime(self, example: int) -> None:

@@ -90,16 +90,29 @@ def check_parity(
 def _compare(row: PreparedRow, output: Output, reference: Reference, rounds: bool, name: str) -> _Comparison:
     if not all(0 <= token < row.checkpoint.network.vocabulary for token in output.tokens):
         raise ParityError(f"{name} picked an id outside the vocabulary in example {output.example}.")
-    follow = partial(reference.logits, row.requests[output.example], output.tokens, thoughts=output.thoughts)
-    truth = follow(exact=True)
-    largest = float(truth.abs().max())
-    own_error = float((follow(exact=False) - truth).abs_().max()) if rounds else 0.0
-    hidden, truth = truth.split([len(output.thoughts), len(output.tokens)])
-    error = truth.new_zeros(len(truth)) if output.logits is None else (output.logits - truth).abs().amax(dim=1)
-    for thought, expected in zip(output.thoughts, hidden, strict=True):
+    follow = partial(reference.follow, row.requests[output.example], output.tokens, thoughts=output.thoughts)
+    as_run, done = follow(exact=False), 0
+    largest = own_error = 0.0
+    pieces = []
+    for truth in follow(exact=True):
+        largest = max(largest, float(truth.abs().max()))
+        if rounds:
+            own_error = max(own_error, float((next(as_run) - truth).abs_().max()))
+        pieces.append(_compare_piece(output, done, truth, row.method.banned_id))
+        done += pieces[-1][0].numel()
+    return _Comparison(largest, own_error, *map(torch.cat, zip(*pieces, strict=True)))
+
+
+def _compare_piece(output: Output, first: int, truth: Tensor, banned_id: int | None) -> tuple[Tensor, Tensor, Tensor]:
+    """The error, the truth's choice and its margin, for the tokens from `first` on that `truth` has logits of."""
+    thoughts = () if first else output.thoughts
+    hidden, truth = truth[: len(thoughts)], truth[len(thoughts) :].clone()
+    own = slice(first, first + len(truth))
+    error = truth.new_zeros(len(truth)) if output.logits is None else (output.logits[own] - truth).abs().amax(dim=1)
+    for thought, expected in zip(thoughts, hidden, strict=True):
         error[0] = torch.maximum(error[0], (thought.logits[0] - expected).abs().max())
-    if row.method.banned_id is not None:
-        truth[:, row.method.banned_id] = -torch.inf
+    if banned_id is not None:
+        truth[:, banned_id] = -torch.inf
     top, best = truth.max(dim=1)
-    margin = top - truth.gather(1, torch.tensor(output.tokens, device=truth.device)[:, None])[:, 0]
-    return _Comparison(largest, own_error, error.cpu(), best.cpu(), margin.cpu())
+    margin = top - truth.gather(1, torch.tensor(output.tokens[own], device=truth.device)[:, None])[:, 0]
+    return error.cpu(), best.cpu(), margin.cpu()

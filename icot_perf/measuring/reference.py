@@ -37,16 +37,27 @@ class Reference:
             name: extra.read().to(device, dtype, copy=True) for name, extra in row.checkpoint.extras.items()
         }
 
-    def logits(self, request: Request, tokens: Sequence[int], exact: bool, thoughts: Sequence[Thought] = ()) -> Tensor:
+    def follow(
+        self, request: Request, tokens: Sequence[int], exact: bool, thoughts: Sequence[Thought] = ()
+    ) -> Iterator[Tensor]:
         """As `HfRunner.follow` gives them: in full float32 if `exact`, or else as transformers would run the row."""
-        self._layers.computed = dtype = torch.float32 if exact else self._stored
+        dtype = torch.float32 if exact else self._stored
         extras = {name: extra.to(dtype) for name, extra in self._extras.items()}
-        runner = HfRunner(self._modules, extras, self._row.workload(), self._device)
-        with _products("ieee" if exact else torch.backends.cuda.matmul.fp32_precision):
-            rows = runner.follow(request, tokens, thoughts).clone()
-        if not (finite := rows.isfinite().all(dim=1)).all():
-            raise not_a_number(max(0, int((~finite).nonzero()[0]) - len(thoughts)))
-        return rows
+        pieces = HfRunner(self._modules, extras, self._row.workload(), self._device).follow(request, tokens, thoughts)
+        token = -len(thoughts)
+        while True:
+            self._layers.computed = dtype  # the caller may have taken a piece in another dtype meanwhile
+            with _products("ieee" if exact else torch.backends.cuda.matmul.fp32_precision):
+                if (rows := next(pieces, None)) is None:
+                    return
+            if not (finite := rows.isfinite().all(dim=1)).all():
+                raise not_a_number(max(0, token + int((~finite).nonzero()[0])))
+            token += len(rows)
+            yield rows
+
+    def logits(self, request: Request, tokens: Sequence[int], exact: bool) -> Tensor:
+        """All pieces of a short output in one tensor."""
+        return torch.cat(list(self.follow(request, tokens, exact)))
 
 
 def _room(row: PreparedRow, device: torch.device) -> float:

@@ -6,9 +6,11 @@ import pytest
 import torch
 
 from icot_perf import InputError
+from icot_perf.engines import hf
+from icot_perf.errors import ParityError
 from icot_perf.measuring import probes, reference
 from icot_perf.measuring.loaded_row import LoadedRow
-from icot_perf.measuring.parity import Output
+from icot_perf.measuring.parity import Output, record_output
 from icot_perf.planning.rows import prepare
 from icot_perf.planning.turns import PlannedRow, Room, passing_bytes, plan_turns
 from icot_perf.records.engines import Candidate, EngineChoice
@@ -45,6 +47,24 @@ def test_the_gate_moves_each_weight_once_and_needs_no_room_for_that(row, monkeyp
     monkeypatch.setattr(reference, "_room", lambda *_: row.checkpoint.parameters)  # half of the bytes
     assert on_hf.parity_of(outputs) == with_room
     assert set(reads.values()) == {1, 2 * 2 * len(outputs)}  # two passes in each of two dtypes for the rest
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_the_gate_takes_a_long_output_in_pieces_and_names_its_wrong_token(dtype, tmp_path, monkeypatch):
+    row = prepared_row(tiny.save(tiny.model("mistral"), tmp_path), limit=1, max_new_tokens=30)
+    on_hf = loaded(row, dtype)
+    output = record_output(on_hf.runner, 0, row.requests[0]._replace(eos_count=0))
+    whole = on_hf.parity_of([output])
+
+    monkeypatch.setattr(hf, "FOLLOWED_TOKENS", 8)
+    pieces = reference.Reference(row, getattr(torch, dtype), CPU).follow(row.requests[0], output.tokens, exact=True)
+    assert [len(piece) for piece in pieces] == [1, 8, 8, 8, 5]
+    in_pieces = on_hf.parity_of([output])
+    assert (in_pieces.tokens, in_pieces.near_ties) == (30, whole.near_ties)
+    assert in_pieces.logit_error == pytest.approx(whole.logit_error, abs=1e-4)
+    wrong = [*output.tokens[:27], int(output.logits[27].argmin())]
+    with pytest.raises(ParityError, match="at generated token 27 "):
+        on_hf.parity_of([Output(0, wrong)])
 
 
 def test_the_hosts_memory_is_planned_for_a_card():
