@@ -1,10 +1,14 @@
 """What every verb does alike on the command line."""
 
+import difflib
 import io
 import os
+import signal
 import sys
-from collections.abc import Callable
-from contextlib import suppress
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import TextIO
 
 import typer
 
@@ -18,6 +22,14 @@ DEVICE = typer.Option(help="auto, cpu, cuda or cuda:N.")
 JSON = typer.Option("--json", help="Print one JSON object.")
 
 
+class ChosenStatus(Exception):
+    """Ends a command with a status that is its result, and no failure."""
+
+    def __init__(self, status: int) -> None:
+        super().__init__(status)
+        self.status = status
+
+
 def run_commands(commands: dict[str, Callable[..., None]], program: str) -> None:
     """Parse the arguments and run the command; with several, the first argument names one."""
     app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -25,17 +37,60 @@ def run_commands(commands: dict[str, Callable[..., None]], program: str) -> None
         app.command(name)(command)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a terminal's encoding may lack a character of a table or a label
+    verbs = list(commands) if len(commands) == 1 else sys.argv[1:2]
     try:
-        app(prog_name=program)
+        with _ended_as_by_ctrl_c():
+            app(prog_name=program)
+    except ChosenStatus as chosen:
+        sys.exit(chosen.status)
+    except SystemExit as ending:  # typer's own, as for a mistyped flag
+        sys.exit(_failure_status(ending.code, verbs) if ending.code in (1, 2) else ending.code)
     except (InputError, RunError) as error:
         notify(f"error: {error}")
-        sys.exit(2 if isinstance(error, InputError) else 1)
+        sys.exit(_failure_status(2 if isinstance(error, InputError) else 1, verbs))
+    except Exception:
+        notify(traceback.format_exc().rstrip())
+        sys.exit(_failure_status(1, verbs))
+
+
+def _failure_status(usual: int, verbs: list[str]) -> int:
+    """From `compare`, 1 is a regression. `git bisect run` takes 2 for one as well, and stops only from 128 on."""
+    flags = [argument for argument in sys.argv[1:] if argument.startswith("-")]
+    if difflib.get_close_matches("--bisect", flags, cutoff=0.8):  # it may be the flag that was mistyped
+        return 128
+    return 2 if verbs == ["compare"] else usual
+
+
+@contextmanager
+def _ended_as_by_ctrl_c() -> Iterator[None]:
+    """SIGTERM and SIGHUP unwind the command, which ends its processes and removes its temporary folders."""
+    numbers = [one for one in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(one) is signal.SIG_DFL]
+    received: list[int] = []
+    pid = os.getpid()
+
+    def interrupt(number: int, _: object) -> None:
+        if os.getpid() != pid:  # a fork, as of a user's pool, has nothing of ours to clean up
+            os._exit(128 + number)
+        received.append(number)
+        if len(received) == 1:  # `timeout` sends its signal twice, and the second would cut the cleaning short
+            raise KeyboardInterrupt
+
+    for number in numbers:
+        signal.signal(number, interrupt)
+    try:
+        yield
+    finally:
+        for number in numbers:
+            signal.signal(number, signal.SIG_DFL)
+        if received:
+            sys.exit(128 + received[0])
 
 
 def emit(content: str | bytes) -> None:
     """Write results: text as a line in the terminal's encoding, or bytes as they are, since JSON and files are UTF-8.
 
-    A failure is an `InputError`, so that its exit status is not taken for a verdict.
+    A failure is an `InputError`, so that its exit status is not taken for a verdict. A reader that has had enough, such
+    as `head`, is no failure.
     """
     try:
         if isinstance(content, str):
@@ -44,11 +99,20 @@ def emit(content: str | bytes) -> None:
             sys.stdout.buffer.write(content)
         sys.stdout.flush()
     except OSError as error:
-        with suppress(OSError):  # or Python would fail again on what is left, as it exits
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        raise InputError(f"The results cannot be written to standard output: {error.strerror}.") from error
+        _discard(sys.stdout)
+        if not isinstance(error, BrokenPipeError):
+            raise InputError(f"The results cannot be written to standard output: {error.strerror}.") from error
 
 
 def notify(message: str) -> None:
-    """Say something on standard error, which leaves standard output to the results."""
-    print("\n".join(printable(line) for line in message.split("\n")), file=sys.stderr, flush=True)
+    """Say something on standard error, which leaves standard output to the results. Nobody need be listening."""
+    try:
+        print("\n".join(printable(line) for line in message.split("\n")), file=sys.stderr, flush=True)
+    except OSError:
+        _discard(sys.stderr)
+
+
+def _discard(stream: TextIO) -> None:
+    """Python would otherwise fail again on what is left to write, as it exits."""
+    with suppress(OSError):
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())

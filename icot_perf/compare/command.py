@@ -3,19 +3,18 @@
 from pathlib import Path
 from typing import Annotated
 
-import typer
 from typer import Argument, Option
 
 from icot_perf.analysis.diagnosis.results import Comparison
-from icot_perf.commands import emit, notify
+from icot_perf.commands import ChosenStatus, emit, notify
 from icot_perf.compare import compare
 from icot_perf.compare.inputs import DEFAULT_MARGIN
-from icot_perf.errors import InputError, RunError, SideError
+from icot_perf.errors import InputError, SideError
 from icot_perf.text import suggestion
 
 _FORMATS = ("terminal", "markdown", "json")
 _EXIT = {"regressed": 1, "not comparable": 3}
-_GOOD, _BAD, _SKIP, _ABORT = 0, 1, 125, 128  # as `git bisect run` reads them
+_GOOD, _BAD, _SKIP = 0, 1, 125  # as `git bisect run` reads them
 
 
 def command(
@@ -39,8 +38,8 @@ def command(
 
     Exits 0 if no regression is shown, 1 for a regression, 2 for an error, and 3 if the runs are not comparable.
     """
+    chosen = _choose_format(format_name, as_json)
     try:
-        chosen = _choose_format(format_name, as_json)
         comparison = compare(
             old,
             new,
@@ -53,18 +52,16 @@ def command(
             trace=trace,
             out=out,
         )
-
-        from icot_perf.rendering.comparison import to_json, to_markdown, to_terminal
-
-        text = {"terminal": to_terminal, "markdown": to_markdown, "json": to_json}[chosen](comparison)
-        emit(text.encode())
-    except (InputError, RunError) as error:
-        if not bisect:
-            raise InputError(str(error)) from error  # the status 1 would mean a regression
+    except SideError as error:
+        if not bisect or error.age != "new":  # only a fault in NEW belongs to the commit under test
+            raise
         notify(f"error: {error}")
-        # Only a fault in NEW belongs to the commit under test.
-        raise typer.Exit(_SKIP if isinstance(error, SideError) and error.age == "new" else _ABORT) from error
-    raise typer.Exit(_bisect_code(comparison) if bisect else _EXIT.get(comparison.verdict, 0))
+        raise ChosenStatus(_SKIP) from error
+
+    from icot_perf.rendering.comparison import to_json, to_markdown, to_terminal
+
+    emit({"terminal": to_terminal, "markdown": to_markdown, "json": to_json}[chosen](comparison).encode())
+    raise ChosenStatus(_bisect_code(comparison) if bisect else _EXIT.get(comparison.verdict, 0))
 
 
 def _choose_format(name: str | None, as_json: bool) -> str:

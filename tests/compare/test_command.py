@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -95,3 +96,45 @@ def test_the_module_prints_json_without_torch(folders):
     found = json.loads(done.stdout)
     assert (done.returncode, found["verdict"], found["findings"][0]["kind"]) == (1, "regressed", "decode")
     assert "torch" not in {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    ["old slow --bisect --margn 1", "old --bisect", "old slow --bisect --limit x", "old slow --bisekt", "--bisect=1"],
+)
+def test_a_mistyped_command_stops_a_bisection(call, arguments):
+    code, _, err = call(*arguments.split())
+    assert (code, "Usage: " in err or "Error: " in err) == (128, True)
+
+
+@pytest.mark.parametrize(
+    "error", [KeyError("fault"), MemoryError(), EOFError(), BrokenPipeError(32, ""), SystemExit(1)]
+)
+def test_no_failure_passes_for_a_regression(call, monkeypatch, error):
+    def fail(*_):
+        raise error
+
+    monkeypatch.setattr("icot_perf.analysis.diagnosis.comparison.compare_runs", fail)
+    assert (call("old", "old")[0], call("old", "old", "--bisect")[0]) == (2, 128)
+
+
+def test_an_unforeseen_error_shows_its_traceback_and_exits_2(folders):
+    program = "import icot_perf.compare as c, icot_perf.cli; c.read_side = None; icot_perf.cli.main()"
+    command = [sys.executable, "-c", program, "compare", folders / "old", folders / "old"]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[2])
+    assert (done.returncode, "Traceback" in done.stderr, "TypeError" in done.stderr) == (2, True, True)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "stream", "code"),
+    [("report old", "stdout", 0), ("compare old slow", "stdout", 1), ("compare old missing", "stderr", 2)],
+)
+def test_a_reader_that_has_left_changes_no_status_and_is_no_error(folders, arguments, stream, code):
+    verb, *names = arguments.split()
+    reading, writing = os.pipe()
+    os.close(reading)
+    streams = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | {stream: writing}
+    command = [sys.executable, "-m", f"icot_perf.{verb}", *(folders / name for name in names)]
+    done = subprocess.run(command, cwd=Path(__file__).parents[2], **streams)
+    os.close(writing)
+    assert (done.returncode, done.stderr or b"") == (code, b"")

@@ -1,5 +1,6 @@
 import operator
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -63,3 +64,26 @@ def has_ended(process):
             return True
         time.sleep(0.05)
     return False
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
+def test_every_signal_to_end_a_command_cleans_up_alike(number, tmp_path):
+    program = """
+import os, signal, sys, tempfile, time
+from icot_perf.commands import run_commands
+from icot_perf.launching.worker import Worker
+
+def command():
+    with tempfile.TemporaryDirectory(dir=os.environ["FOLDER"]), Worker() as worker:
+        print(worker.call(os.getpid), flush=True)
+        worker.call(time.sleep, 600)
+
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a test may have been started with these ignored
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
+run_commands({"any": command}, "any")
+"""
+    variables = os.environ | {"FOLDER": str(tmp_path)}
+    with subprocess.Popen([sys.executable, "-c", program], stdout=subprocess.PIPE, env=variables) as parent:
+        worker = psutil.Process(int(parent.stdout.readline()))
+        parent.send_signal(number)
+    assert (list(tmp_path.iterdir()), parent.returncode, worker.is_running()) == ([], 128 + number, False)
