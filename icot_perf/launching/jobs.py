@@ -46,7 +46,7 @@ def launch(measure: Measure, study: Study, given: slurm.SbatchOptions, folder: P
         for name, group in zip(jobs.ids, groups, strict=True):
             if manifest := store.find_manifest(folder / name):
                 resuming.check_inputs(folder / name, manifest, group)
-        _wait(folder, _submit(measure, folder, jobs, groups, options))
+        _wait(folder, _submit(measure, folder, jobs, groups, options), slurm.cluster_flags(options))
     manifests = {folder / name: store.find_manifest(folder / name) for name in jobs.ids}
     runs = [store.read_run(path) for path, manifest in manifests.items() if manifest and not manifest.rejected]
     if not runs:
@@ -85,7 +85,7 @@ def _submit(
 ) -> dict[str, str]:
     """Gives the jobs to wait for, each with the name of its folder."""
     store.write_jobs(folder, jobs)
-    active, waiting = slurm.active_jobs(), {}
+    active, waiting = slurm.active_jobs(*slurm.cluster_flags(options)), {}
     for (name, job_id), group in zip(jobs.ids.items(), groups, strict=True):
         manifest = store.find_manifest(folder / name)
         if job_id is not None and job_id in active:
@@ -106,15 +106,15 @@ def _submit(
     return waiting
 
 
-def _wait(folder: Path, names: dict[str, str]) -> None:
+def _wait(folder: Path, names: dict[str, str], cluster: Sequence[str]) -> None:
     notify(f"Waiting. The logs are in {folder / LOGS}.")
     try:
-        for job_id in slurm.as_they_end(names):
+        for job_id in slurm.as_they_end(names, *cluster):
             notify(f"Job {job_id} ({names[job_id]}) {_ending(folder / names[job_id], job_id)}")
     except KeyboardInterrupt:
         notify(
             f"Interrupted. The jobs go on: the same command with --out {folder} waits for them again, and "
-            f"`scancel {' '.join(names)}` ends them."
+            f"`scancel {' '.join([*cluster, *names])}` ends them."
         )
         raise
 

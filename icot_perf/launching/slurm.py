@@ -6,7 +6,8 @@ import re
 import shutil
 import subprocess
 import time
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 from icot_perf.errors import InputError, RunError
@@ -16,7 +17,28 @@ SbatchOptions = Mapping[str, str | int | bool]  # without the dashes; True is a 
 
 DEFAULT_MINUTES = 240
 _RESERVED = ("array", "error", "nodes", "ntasks", "ntasks-per-node", "output", "parsable", "quiet", "wait", "wrap")
-_LONGEST_PAUSE_S, _FAILED_POLLS = 30, 10
+_LONGEST_PAUSE_S, _FAILED_POLLS, _ANSWER_S = 30, 10, 120
+# sbatch reads an option from the variable SBATCH_OPTION, but for these. Rivals for one resource stand together.
+_VARIABLES = {
+    ("array",): ("SBATCH_ARRAY_INX",),
+    ("bb",): ("SBATCH_BURST_BUFFER",),
+    ("clusters",): ("SBATCH_CLUSTERS", "SLURM_CLUSTERS"),
+    ("cpu-freq",): ("SBATCH_CPU_FREQ_REQ",),
+    ("cpus-per-task", "cpus-per-gpu"): ("SBATCH_CPUS_PER_GPU",),
+    ("exclusive", "oversubscribe"): ("SBATCH_EXCLUSIVE",),
+    ("gres", "gpus", "gpus-per-node", "gpus-per-socket", "gpus-per-task"): (
+        "SBATCH_GRES",
+        "SBATCH_GPUS",
+        "SBATCH_GPUS_PER_NODE",
+        "SBATCH_GPUS_PER_SOCKET",
+        "SBATCH_GPUS_PER_TASK",
+    ),
+    ("hint",): ("SBATCH_HINT", "SLURM_HINT"),
+    ("mem", "mem-per-cpu", "mem-per-gpu"): ("SBATCH_MEM_PER_NODE", "SBATCH_MEM_PER_CPU", "SBATCH_MEM_PER_GPU"),
+    ("requeue", "no-requeue"): ("SBATCH_REQUEUE", "SBATCH_NO_REQUEUE"),
+    ("switches",): ("SBATCH_REQ_SWITCH", "SBATCH_WAIT4SWITCH"),
+    ("time",): ("SBATCH_TIMELIMIT",),
+}
 
 
 def require_slurm() -> None:
@@ -30,31 +52,68 @@ def require_slurm() -> None:
 
 
 def sbatch_options(given: SbatchOptions, settings: Settings) -> SbatchOptions:
-    """What the user gave, over defaults that this cluster can grant."""
+    """What the user gave, over what their variables leave to sbatch, over defaults that this cluster can grant."""
     for key, value in given.items():
         if not re.fullmatch(r"[a-z][a-z0-9-]+", key) or not str(value).isprintable():
             raise InputError(f"The Slurm option {key}={value!r} is malformed. Write sbatch's long name, as in mem=64G.")
         if key in _RESERVED:
             raise InputError(f"The Slurm option {key} is the launcher's to set: a job is one process. Remove it.")
-    minutes, has_gpus = _what_is_offered(given.get("partition") or os.environ.get("SBATCH_PARTITION"))
+        if key == "cluster":
+            raise InputError("The Slurm option cluster is short for clusters. Write that.")
+    minutes, has_gpus = _what_is_offered(_in_force("partition", given), cluster_flags(given))
     defaults: dict[str, str | int | bool] = {"job-name": "icot-perf", "time": minutes}
     if has_gpus and settings.device != "cpu" and not any(key.startswith(("gres", "gpus")) for key in given):
         defaults["gres"] = "gpu:1"
     if settings.threads is not None and "cpus-per-gpu" not in given:
         defaults["cpus-per-task"] = settings.threads
-    return {key: value for key, value in {**defaults, **given}.items() if value is not False}
+    return {key: value for key, value in defaults.items() if not _in_force(key, {})} | dict(given)
+
+
+def cluster_flags(options: SbatchOptions) -> list[str]:
+    """What makes Slurm's other programs ask the cluster that the jobs go to."""
+    if not (cluster := _in_force("clusters", options)):
+        return []
+    if "," in str(cluster) or cluster == "all":
+        raise InputError(
+            f"Jobs would go to any of the Slurm clusters {cluster}, and a job's id does not say to which. "
+            "Name one with --slurm clusters=NAME."
+        )
+    return [f"--clusters={cluster}"]
+
+
+def _variables(key: str) -> tuple[str, ...]:
+    usual = (f"SBATCH_{key.upper().replace('-', '_')}",)
+    return next((names for keys, names in _VARIABLES.items() if key in keys), usual)
+
+
+def _in_force(key: str, options: SbatchOptions) -> object:
+    return options.get(key, next(filter(None, map(os.environ.get, _variables(key))), None))
+
+
+@contextmanager
+def _without_variables(keys: Collection[str]) -> Iterator[None]:
+    """submitit writes the options into the job's script, and sbatch lets its variables override those."""
+    hidden = {name: os.environ.pop(name) for key in keys for name in _variables(key) if name in os.environ}
+    try:
+        yield
+    finally:
+        os.environ.update(hidden)
 
 
 def as_flags(options: SbatchOptions) -> list[str]:
-    return [f"--{key}" if value is True else f"--{key}={value}" for key, value in options.items()]
+    return [f"--{key}" if value is True else f"--{key}={value}" for key, value in _switched_on(options).items()]
 
 
-def _what_is_offered(partitions: object) -> tuple[int, bool]:
+def _switched_on(options: SbatchOptions) -> SbatchOptions:
+    return {key: value for key, value in options.items() if value is not False}
+
+
+def _what_is_offered(partitions: object, cluster: Sequence[str]) -> tuple[int, bool]:
     """A time within the partition's limit, past which a job would wait for ever, and whether there are GPUs to ask for.
 
     With no partition named, GPUs anywhere count: a refusal by sbatch is better than a table measured on the CPUs.
     """
-    nodes = [line.split("|", 2) for line in _ask("sinfo", "--format=%P|%l|%G")]
+    nodes = [line.split("|", 2) for line in _ask("sinfo", "--format=%P|%l|%G", *cluster)]
     named = [node for node in nodes if node[0].rstrip("*") in str(partitions).split(",")]
     chosen = named or [node for node in nodes if node[0].endswith("*")]
     minutes = min([DEFAULT_MINUTES, *(_minutes(limit) for _, limit, _ in chosen)])
@@ -76,9 +135,12 @@ def submit(job: Callable[[], None], options: SbatchOptions, logs: Path) -> str:
     # submitit's own time and name would stand beside ours, and some clusters refuse its wckey. Without srun the job
     # gets all its CPUs, and no signal comes before the time limit to be mistaken for the failure of a row.
     unset = dict.fromkeys(("time", "job_name", "wckey"))
-    executor.update_parameters(**unset, use_srun=False, stderr_to_stdout=True, additional_parameters=dict(options))
+    executor.update_parameters(
+        **unset, use_srun=False, stderr_to_stdout=True, additional_parameters=_switched_on(options)
+    )
     try:
-        return str(executor.submit(job).job_id)
+        with _without_variables([*options, *_RESERVED]):
+            return str(executor.submit(job).job_id)
     except (FailedJobError, FailedSubmissionError) as error:
         raise InputError(
             f"sbatch refused {' '.join(as_flags(options))}: {' '.join(str(error).split()).rstrip('.')}. "
@@ -90,17 +152,17 @@ def log_of(job_id: str, logs: Path) -> Path:
     return logs / f"{job_id}_0_log.out"
 
 
-def active_jobs() -> set[str]:
+def active_jobs(*cluster: str) -> set[str]:
     """Asked of squeue: submitit asks sacct, and so waits for ever for a killed job where accounting is off."""
-    return set(_ask("squeue", "--me", "--format=%i"))
+    return set(_ask("squeue", "--me", "--format=%i", *cluster))
 
 
-def as_they_end(job_ids: Collection[str]) -> Iterator[str]:
+def as_they_end(job_ids: Collection[str], *cluster: str) -> Iterator[str]:
     waiting, failures, started = list(job_ids), 0, time.monotonic()
     while waiting:
         time.sleep(min(_LONGEST_PAUSE_S, max(1 + 5 * failures, (time.monotonic() - started) / 20)))
         try:
-            active, failures = active_jobs(), 0
+            active, failures = active_jobs(*cluster), 0
         except RunError:  # a busy controller often misses a call
             if (failures := failures + 1) == _FAILED_POLLS:
                 raise
@@ -111,10 +173,14 @@ def as_they_end(job_ids: Collection[str]) -> Iterator[str]:
 
 def _ask(program: str, *arguments: str) -> list[str]:
     """Without the user's own filters, such as SQUEUE_STATES, which would hide jobs."""
-    environment = {key: value for key, value in os.environ.items() if not key.startswith(f"{program.upper()}_")}
+    filters = (f"{program.upper()}_", "SLURM_CLUSTERS")
+    environment = {key: value for key, value in os.environ.items() if not key.startswith(filters)}
     command = [program, "--noheader", "--all", *arguments]
-    done = subprocess.run(command, capture_output=True, errors="replace", env=environment, check=False)
+    way_on = "Jobs already submitted go on: run the same command when Slurm answers."
+    try:
+        done = subprocess.run(command, capture_output=True, errors="replace", env=environment, timeout=_ANSWER_S)
+    except subprocess.TimeoutExpired:
+        raise RunError(f"{program} gave no answer in {_ANSWER_S} s. {way_on}") from None
     if done.returncode:
-        found = f"{program} failed: {' '.join(done.stderr.split())}"
-        raise RunError(f"{found}. Jobs already submitted go on: run the same command when Slurm answers.")
-    return [line.strip() for line in done.stdout.splitlines()]
+        raise RunError(f"{program} failed: {' '.join(done.stderr.split())}. {way_on}")
+    return [line.strip() for line in done.stdout.splitlines() if line.strip() and not line.startswith("CLUSTER: ")]

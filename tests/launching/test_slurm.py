@@ -189,3 +189,76 @@ def test_a_missed_call_is_not_taken_for_the_end_of_the_jobs(monkeypatch):
     with pytest.raises(RunError):
         next(ends)
     assert not replies
+
+
+# Slurm's programs, for a site whose one job stays in the queue of the cluster "far" for two looks.
+STAND_IN = """#!/bin/sh
+case "${0##*/} $* $SLURM_CLUSTERS" in
+sbatch*) env > "$0.variables"; cp "$1" "$0.script"; echo "Submitted batch job 7 on cluster far" ;;
+sinfo*far*) printf 'CLUSTER: far\\nfar*|45:00|(null)\\n' ;;
+sinfo*) echo 'near*|30:00|(null)' ;;
+squeue*far*)
+    echo "CLUSTER: far"
+    if [ -e "${0%/*}/sbatch.script" ]; then echo >> "$0.looks"; [ "$(wc -l < "$0.looks")" -gt 2 ] || echo 7; fi ;;
+esac
+"""
+
+
+@pytest.fixture
+def submit_to_a_stand_in(tmp_path, monkeypatch, capsys):
+    for program in ("sbatch", "squeue", "sinfo", "srun"):
+        (tmp_path / program).write_text(STAND_IN)
+        (tmp_path / program).chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
+    monkeypatch.setattr(slurm, "_LONGEST_PAUSE_S", 0)
+
+    def submit(*options, **variables):
+        for name, value in variables.items():
+            monkeypatch.setenv(name, value)
+        flags = ["--launcher=slurm", f"--out={tmp_path / 'out'}", *(f"--slurm={option}" for option in options)]
+        return run_profile(capsys, write_study(tmp_path, pair(), limit=2), *flags)
+
+    return submit
+
+
+def test_variables_rank_below_the_given_options_and_above_the_defaults(submit_to_a_stand_in, tmp_path):
+    lost = ["SBATCH_PARTITION", "SBATCH_MEM_PER_CPU", "SBATCH_EXCLUSIVE", "SBATCH_OUTPUT", "SBATCH_ARRAY_INX"]
+    kept = ["SBATCH_ACCOUNT", "SBATCH_TIMELIMIT"]
+    submit_to_a_stand_in("partition=near", "mem=1G", "exclusive=false", **dict.fromkeys(lost + kept, "1"))
+    seen = {line.partition("=")[0] for line in (tmp_path / "sbatch.variables").read_text().splitlines()}
+    assert seen & {*lost, *kept} == set(kept)
+    script = (tmp_path / "sbatch.script").read_text()
+    assert "--partition=near" in script and "--time" not in script and "--exclusive" not in script
+    assert all(name in os.environ for name in lost)
+
+
+def test_a_real_job_gets_the_given_time_whatever_is_exported(cluster, tmp_path, capsys, monkeypatch):
+    def looked_at(ids):
+        ask = ["squeue", "--noheader", "--format=%l %j", "--jobs", *ids]
+        limits.append(subprocess.run(ask, capture_output=True, text=True).stdout)
+        subprocess.run(["scancel", *ids], check=True)
+        return []
+
+    limits = []
+    monkeypatch.setattr(slurm, "as_they_end", looked_at)
+    monkeypatch.setenv("SBATCH_TIMELIMIT", "5")
+    monkeypatch.setenv("SBATCH_JOB_NAME", "mine")
+    flags = ("--launcher", "slurm", "--out", tmp_path / "out", "--slurm", "hold", "--slurm", "time=20")
+    run_profile(capsys, write_study(tmp_path, pair(), limit=2), *flags)
+    assert limits == ["20:00 mine\n"]
+
+
+@pytest.mark.parametrize(
+    ("options", "variables"),
+    [(["clusters=far"], {}), ([], {"SBATCH_CLUSTERS": "far"}), ([], {"SLURM_CLUSTERS": "far"})],
+)
+def test_a_job_on_another_cluster_is_waited_for_there(options, variables, submit_to_a_stand_in, tmp_path):
+    submit_to_a_stand_in(*options, **variables)
+    assert "--time=45\n" in (tmp_path / "sbatch.script").read_text()
+    assert (tmp_path / "squeue.looks").read_text() == "\n" * 3
+
+
+@pytest.mark.parametrize("option", ["clusters=near,far", "clusters=all", "cluster=far"])
+def test_a_job_that_could_not_be_followed_is_not_submitted(option, submit_to_a_stand_in, tmp_path):
+    assert submit_to_a_stand_in(option).code == 2
+    assert not (tmp_path / "sbatch.script").exists()
