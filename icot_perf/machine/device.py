@@ -23,7 +23,7 @@ class Device(NamedTuple):
     is_shared: bool = False  # with the other side of a live comparison, which works only while this one waits
 
     def snapshot(self) -> Snapshot:
-        host = host_state(torch.get_num_threads(), self.is_shared)
+        host = host_state(torch.get_num_threads(), self.is_shared, self.torch.type == "cpu")
         return Snapshot(time.time(), host, self.card.state() if self.card else None)
 
     def environment(self) -> Environment:

@@ -1,19 +1,24 @@
 """What the host can say of its own state. At batch 1 it matters on a GPU too, since it launches the work."""
 
+import math
+import os
 import time
+from collections.abc import Iterator
 from contextlib import suppress
+from pathlib import Path
 from time import perf_counter_ns
 
 import psutil
 
-from icot_perf.records.conditions import HostState
+from icot_perf.records.conditions import HostState, cores_needed
 
 __all__ = ["host_state"]
 
 _REFUSALS = (OSError, NotImplementedError, AttributeError, ValueError)  # psutil leaves out what a platform lacks
+_QUOTA_FILES = {"cgroup2": ("", ["cpu.max"]), "cgroup": ("cpu", ["cpu.cfs_quota_us", "cpu.cfs_period_us"])}
 
 
-def host_state(threads: int, with_siblings: bool = False) -> HostState:
+def host_state(threads: int, with_siblings: bool = False, on_cpu: bool = True) -> HostState:
     """`threads` is how many torch is using. `with_siblings`, the parent's other children are no other work."""
     values: dict[str, float] = {}
     unavailable: dict[str, str] = {}
@@ -23,7 +28,28 @@ def host_state(threads: int, with_siblings: bool = False) -> HostState:
         except _REFUSALS as error:
             unavailable[name] = str(error)
     load, frequency = values.get("load_1min"), values.get("cpu_frequency_mhz")
-    return HostState(load, frequency, threads, _yardstick_ns(), unavailable, *_other_work(with_siblings))
+    cores, others_cpu_s = _other_work(with_siblings)
+    # A quota that suffices leaves the process free to take any idle core.
+    if cores and (quota := min(_quotas(), default=math.inf)) < min(cores, cores_needed(threads, on_cpu)):
+        cores = math.floor(quota)
+    return HostState(load, frequency, threads, _yardstick_ns(), unavailable, cores, others_cpu_s)
+
+
+def _quotas() -> Iterator[float]:
+    """In cores, of this process's cgroup and of each above it, in either version of cgroups."""
+    with suppress(*_REFUSALS):
+        own = Path(psutil.PROCFS_PATH, "self")
+        entries = (line.split(":", 2) for line in (own / "cgroup").read_text().splitlines())
+        groups = {controller: path for _, controllers, path in entries for controller in controllers.split(",")}
+        for fields in map(str.split, (own / "mountinfo").read_text(errors="replace").splitlines()):
+            root, mount, kind, options = fields[3], fields[4], fields[-3], fields[-1].split(",")
+            if kind == "cgroup2" or (kind == "cgroup" and "cpu" in options):
+                controller, files = _QUOTA_FILES[kind]
+                group = Path(os.path.relpath(groups.get(controller, root), root))
+                for folder in (Path(mount, part) for part in (group, *group.parents)):
+                    with suppress(OSError, ValueError):  # no quota is a missing file, "max" or -1
+                        quota, period = map(int, " ".join((folder / name).read_text() for name in files).split())
+                        yield quota / period if quota > 0 else math.inf
 
 
 def _other_work(with_siblings: bool) -> tuple[int | None, float | None]:

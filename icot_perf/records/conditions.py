@@ -25,8 +25,13 @@ class HostState(Record):
     threads: int | None = None
     yardstick_ns: int | None = None  # what a fixed piece of Python took
     unavailable: dict[str, str] = {}  # noqa: RUF012
-    cores: int | None = None  # that this process may use
+    cores: int | None = None  # that this process may use; under a CPU quota that is too small for it, the whole ones
     others_cpu_s: float | None = None  # cumulative: the time that other work has taken on those cores
+
+
+def cores_needed(threads: int, on_cpu: bool) -> int:
+    """A card needs one core to launch its work, and a CPU as many as it has threads."""
+    return threads if on_cpu else 1
 
 
 class Snapshot(Record):

@@ -49,3 +49,30 @@ def test_a_run_warns_at_its_start_and_on_its_table(tmp_path, monkeypatch, capsys
     said = capsys.readouterr().err
     assert said.index("warning: The host was busy") < said.index("preparing")
     assert "busy-host" in [note.kind for note in row.notes]
+
+
+V2 = "0::/job/step\n", "/", "cgroup2 cgroup2 rw"
+V1 = "2:memory:/other\n1:cpu,cpuacct:/docker/a\n0::/\n", "/docker/a", "cgroup cgroup rw,cpu,cpuacct"
+
+
+@pytest.mark.parametrize(
+    ("cgroup", "files", "advice"),
+    [
+        (V2, {"job/step/cpu.max": "150000 100000\n"}, "Give --threads 1,"),
+        (V2, {"job/step/cpu.max": "max 100000\n", "job/cpu.max": "50000 100000\n"}, "Allow it a whole core."),
+        (V1, {"cpu.cfs_quota_us": "100000\n", "cpu.cfs_period_us": "100000\n"}, "Give --threads 1,"),
+        (V1, {"cpu.cfs_quota_us": "-1\n", "cpu.cfs_period_us": "100000\n"}, None),
+        (V2, {"job/step/cpu.max": "200000 100000\n"}, None),
+    ],
+)
+def test_a_quota_below_the_threads_is_noted_on_a_host_with_idle_cores(cgroup, files, advice, tmp_path, monkeypatch):
+    groups, root, kind = cgroup
+    mounts = f"30 24 0:26 {root} {tmp_path} rw shared:4 - {kind}\n"
+    for name, text in (files | {"self/cgroup": groups, "self/mountinfo": mounts}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    used = itertools.count(step=30.0)
+    monkeypatch.setattr(psutil, "PROCFS_PATH", str(tmp_path), raising=False)
+    monkeypatch.setattr("icot_perf.machine.host._other_work", lambda with_siblings: (64, next(used)))
+    note = busy_host([(Snapshot(0, host_state(2)), Snapshot(1, host_state(2)))], True)
+    assert note is None if advice is None else note and note.kind == "busy-host" and advice in note.advice
