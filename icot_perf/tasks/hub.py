@@ -2,7 +2,8 @@
 
 import logging
 import re
-from typing import NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from icot_perf.errors import InputError
 from icot_perf.tasks.tables import Row, arrow_rows, check_count, filled_rows
@@ -39,6 +40,7 @@ def hub_rows(source: str) -> list[Row]:
     logger.setLevel(logging.ERROR)  # without a network, its retries would bury our message in warnings
     try:
         split = datasets.load_dataset(name.id, name.config, split=name.split, revision=name.revision)
+        split = _at_revision(split, name)
     except Exception as error:  # datasets, huggingface_hub and its HTTP client share no base class
         cause = " ".join(str(error).split())[:300] or type(error).__name__
         raise InputError(
@@ -47,5 +49,38 @@ def hub_rows(source: str) -> list[Row]:
         ) from error
     finally:
         logger.setLevel(level)
+    if split is None:
+        raise InputError(
+            f"The cache holds no copy of {name.id} that is known to be the revision {name.revision}, and the hub did "
+            f"not supply one. Check the revision and load it once with a connection, {remedy}"
+        )
     check_count(source, len(split))
     return filled_rows(source, arrow_rows(source, split.with_format("arrow")[:]))
+
+
+def _at_revision(split: Any, name: Split) -> Any:
+    """The cached copy of the named revision, or None. Without the hub, `datasets` gives its newest copy of any.
+
+    Each copy lies in a folder that is named for its commit. With no revision named, any copy may stand in for `main`.
+    """
+    from datasets.packaged_modules.cache.cache import Cache
+
+    commit = _commit(name.id, name.revision or "main")
+    given = [Path(file["filename"]).parent for file in split.cache_files[:1]]
+    copies = list(given[0].parent.glob(commit.ljust(40, "?"))) if given and commit else []
+    if len(copies) != 1:
+        return None if name.revision else split
+    if copies == given:
+        return split
+    place = {"config_name": split.config_name, "version": copies[0].parent.name, "hash": copies[0].name}
+    return Cache(repo_id=name.id, dataset_name=name.id.rpartition("/")[2], **place).as_dataset(name.split)
+
+
+def _commit(data_set: str, revision: str) -> str | None:
+    """The commit, or its start, that the revision last stood for on this machine."""
+    from huggingface_hub import constants
+    from huggingface_hub.file_download import repo_folder_name
+
+    ref = Path(constants.HF_HUB_CACHE, repo_folder_name(repo_id=data_set, repo_type="dataset"), "refs", revision)
+    commit = ref.read_text().strip() if ref.is_file() else revision.lower()
+    return commit if re.fullmatch(r"[0-9a-f]{7,40}", commit) else None

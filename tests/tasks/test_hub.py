@@ -1,5 +1,8 @@
 import json
+import os
+import shutil
 import sys
+from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -25,6 +28,7 @@ def offline(tmp_path, monkeypatch):
     monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
     monkeypatch.chdir(tmp_path)
     return tmp_path / "openai/gsm8k"
 
@@ -81,3 +85,51 @@ def test_a_revision_reaches_the_library(monkeypatch):
         (("ChilleD/SVAMP", None), {"split": "train", "revision": "refs/pr/1"}),
         (("openai/gsm8k", "main"), {"split": "test", "revision": "V1"}),
     ]
+
+
+OLD, NEW, ABSENT = "a1" * 20, "b2" * 20, "c3" * 20
+
+
+@pytest.fixture
+def cached(offline, tmp_path):
+    """The caches as loading two commits of openai/gsm8k leaves them. Each copy's one question is its commit."""
+    import datasets
+
+    for age, commit in enumerate([NEW, OLD]):
+        publish(offline, [{"question": commit, "answer": "#### 1"}])
+        split = datasets.load_dataset("openai/gsm8k", "main", split="test", cache_dir=str(tmp_path / commit))
+        copy = tmp_path / "cache/openai___gsm8k/main/0.0.0" / commit
+        shutil.copytree(Path(split.cache_files[0]["filename"]).parent, copy)
+        os.utime(copy, (1000 - age, 1000 - age))
+    shutil.rmtree(offline.parent)
+    (refs := tmp_path / "hub/datasets--openai--gsm8k/refs").mkdir(parents=True)
+    for tag, commit in {"v1": OLD, "v2": NEW, "v3": ABSENT}.items():
+        (refs / tag).write_text(commit)
+    return refs
+
+
+def question_of(source):
+    return load_task(source).examples[0].question
+
+
+@pytest.mark.parametrize(("revision", "commit"), [(OLD, OLD), (OLD[:7], OLD), ("v1", OLD), (NEW, NEW), ("v2", NEW)])
+def test_offline_the_named_revision_is_the_one_that_is_read(revision, commit, cached):
+    assert question_of(f"hub:openai/gsm8k@{revision}:main") == commit
+
+
+@pytest.mark.parametrize("revision", [ABSENT, "v3", "no-such-tag", "main"])
+def test_offline_a_revision_that_is_not_cached_is_refused(revision, cached):
+    with pytest.raises(InputError, match=f"no copy of openai/gsm8k .* revision {revision}"):
+        load_task(f"gsm8k@{revision}")
+
+
+def test_offline_no_revision_means_main_if_that_is_cached(cached):
+    assert question_of("gsm8k") == NEW
+    (cached / "main").write_text(OLD)
+    assert question_of("gsm8k") == OLD
+
+
+def test_a_folder_of_the_same_name_does_not_pass_for_a_revision(offline):
+    publish(offline, [{"question": "Twice 625?", "answer": "#### 1250"}])
+    with pytest.raises(InputError, match="revision v1"):
+        load_task("gsm8k@v1")
