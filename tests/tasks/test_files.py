@@ -253,3 +253,37 @@ def test_every_layout_of_gsm8k_is_the_same_task(reference):
     assert (triples(openai), openai.sha256()) == (triples(paper), paper.sha256())
     assert len(coconut.examples) == 9
     assert set(triples(coconut)) <= set(triples(paper))
+
+
+def lines_of(*questions):
+    return "".join(f"{question}|| #### 1\n" for question in questions)
+
+
+STRAY = lines_of("A café sells 3 pies.").encode("cp1252")
+JANET = lines_of("Janet’s ducks lay 16 eggs.").encode()
+PLAIN = lines_of("What is 6 times 7?").encode()
+UNCLEAN = {
+    "one cp1252 byte in UTF-8": (JANET + PLAIN + STRAY, 3),
+    "far from each other": (PLAIN * 700 + JANET + PLAIN * 700 + STRAY + PLAIN * 700, 1402),
+    "one UTF-8 character in cp1252": (STRAY * 2 + JANET, 1),
+    "after a byte-order mark": (b"\xef\xbb\xbf" + PLAIN + STRAY, 2),
+    "with old line ends": ((JANET + STRAY).replace(b"\n", b"\r"), 2),
+    "a byte that cp1252 lacks": (PLAIN + b"\x81" + PLAIN, 2),
+    "UTF-16 appended": (PLAIN + PLAIN.decode().encode("utf-16"), 2),
+    "UTF-16 cut short": ((PLAIN * 3).decode().encode("utf-16")[:-1], 3),
+    "Cyrillic": (PLAIN + lines_of("Сколько яблок?").encode("cp1251"), 2),
+    "Chinese": (PLAIN + lines_of("小明有三个苹果").encode("gbk"), 2),
+}
+
+
+@pytest.mark.parametrize("case", UNCLEAN)
+def test_a_file_that_is_not_in_one_encoding_is_refused_with_its_line(case, load):
+    content, line = UNCLEAN[case]
+    with pytest.raises(InputError, match=f"t.txt, line {line}: .*UTF-8"):
+        load("t.txt", content)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "cp1252"])
+@pytest.mark.parametrize("question", ["½+¼×€6÷2", "Größe, déjà créée", "In charset=cp1252, what is é?"])
+def test_a_file_in_one_encoding_is_read_whatever_it_holds(question, encoding, load):
+    assert load("t.txt", lines_of(question).encode(encoding))[0][0] == question
