@@ -6,7 +6,7 @@ from pathlib import PurePath
 
 from icot_perf.errors import InputError
 from icot_perf.tasks.examples import Example
-from icot_perf.tasks.tables import Row, is_blank
+from icot_perf.tasks.tables import Row, all_columns, is_blank
 
 # Columns that describe an example or its solution, and so belong in no prompt.
 _ABOUT = re.compile(
@@ -19,10 +19,9 @@ _SUMMARY = re.compile(r"(?:(?:grand |sub)?totals?|sum|average|mean|count)\W*", r
 
 def left_out(rows: Sequence[Row], questions: Sequence[str], used: Collection[str | None]) -> Iterator[str]:
     """A note for the unused columns that hold prose, options or numbers which the questions lack."""
-    names = dict.fromkeys(name for row in rows for name in row.cells)
     dropped = [
         name
-        for name in names
+        for name in all_columns(rows)
         if name not in used
         and not _ABOUT.fullmatch(name)
         and any(_adds(row.cells.get(name), question) for row, question in zip(rows, questions, strict=True))

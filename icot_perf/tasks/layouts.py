@@ -55,15 +55,16 @@ def _fits(layout: Layout, columns: Collection[str]) -> bool:
     return question.fits(columns) and answer.fits(columns) and (layout.numbers is None or layout.numbers in columns)
 
 
-def find_layout(first: Row, own: Templates) -> Layout:
-    if layout := match_layout(first.cells, own):
+def find_layout(first: Row, columns: Collection[str], own: Templates) -> Layout:
+    """By the columns of all rows, so that a row which lacks one is refused wherever it stands."""
+    if layout := match_layout(columns, own):
         return layout
-    names = [name for name in first.cells if name]
+    names = [name for name in columns if name]
     found = f"{first.place}: the columns are {list_columns(names)}"
     for flag, text in (("--question", own.question), ("--answer", own.answer)):
         if text and (missing := Template(text, flag).columns(names) - set(names)):
             raise InputError(f"{found}, and {flag} names {min(missing)!r}. Correct it; write a literal brace twice.")
-    question = max(names, key=lambda name: len(str(first.cells[name])), default="question")
+    question = max(names, key=lambda name: len(str(first.cells.get(name, ""))), default="question")
     answer = next((name for name in reversed(names) if name != question), "answer")
     example = [shlex.quote(f"{{{_leaf(name, first.cells.get(name))}}}") for name in (question, answer)]
     raise InputError(

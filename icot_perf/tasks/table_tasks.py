@@ -10,7 +10,7 @@ from icot_perf.tasks.columns import cell_text, gold_column
 from icot_perf.tasks.doubts import blank_parts, cut_short, left_out
 from icot_perf.tasks.examples import Example, Task
 from icot_perf.tasks.layouts import Layout, Templates, find_layout
-from icot_perf.tasks.tables import Row, is_blank
+from icot_perf.tasks.tables import Row, all_columns, is_blank
 from icot_perf.tasks.templates import Template, find
 
 CHAIN_COLUMNS = ("cot", "chain", "steps")
@@ -20,7 +20,8 @@ _NOT_AS_WRITTEN = re.compile(r"-?[\d.,]+ \([^\W\d][^()]*\)")  # no model writes 
 
 
 def table_task(rows: Sequence[Row], own: Templates) -> Task:
-    layout = find_layout(rows[0], own)
+    names = all_columns(rows)
+    layout = find_layout(rows[0], names, own)
     question, answer = Template(layout.question, "--question"), Template(layout.answer, "--answer")
     questions = [_question(row, question, layout) for row in rows]
     values = [_filled(row, answer.value(row), "answer") for row in rows]
@@ -36,10 +37,9 @@ def table_task(rows: Sequence[Row], own: Templates) -> Task:
     chains = _column_chains(rows, chain_columns) or _target_chains(reasonings)
     solutions = (words if words and words != chain else None for words, chain in zip(reasonings, chains, strict=True))
     examples = list(map(Example, questions, chains, golds, (row.place for row in rows), solutions))
-    names = rows[0].cells
     used = {*question.columns(names), *answer.columns(names), *chain_columns, layout.numbers}
     notes = [*left_out(rows, questions, used), *blank_parts(rows, question.columns(names))]
-    if rows[-1].may_be_cut and list(names)[-1] in used:
+    if rows[-1].may_be_cut and names[-1] in used:
         notes.append(cut_short(examples[-1].answer))
     return Task(tuple(examples), rule=rule, notes=tuple(notes))
 

@@ -53,6 +53,11 @@ def filled_rows(source: str, found: Iterable[Row]) -> list[Row]:
     return rows
 
 
+def all_columns(rows: Iterable[Row]) -> list[str]:
+    """Those that any row has, in the order in which they first appear."""
+    return list(dict.fromkeys(name for row in rows for name in row.cells))
+
+
 def is_blank(value: object) -> bool:
     if isinstance(value, str | list):
         return not (value.strip() if isinstance(value, str) else value)

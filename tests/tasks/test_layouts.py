@@ -214,3 +214,14 @@ def test_a_rows_own_rule_goes_before_its_layouts(tmp_path):
         "math",
         "exact",
     ]
+
+
+@pytest.mark.parametrize("lacking", [0, 1])
+@pytest.mark.parametrize(
+    ("column", "value"), [("Body", "A ferry carries 46 bicycles."), ("options", ["A) 1", "B) 2"]), ("Numbers", "4 6")]
+)
+def test_a_row_that_lacks_a_part_of_the_question_is_refused_wherever_it_stands(column, value, lacking, load):
+    rows = [{column: value, "Question": f"How many after {count} stops?", "Answer": "1"} for count in range(3)]
+    del rows[lacking][column]
+    with pytest.raises(InputError, match=f"line {lacking + 1}: there is no '{column.lower()}'"):
+        load("t.jsonl", rows)
