@@ -1,6 +1,7 @@
 """Tensors on disk, known by shape and dtype and read one at a time."""
 
 import hashlib
+import json
 import math
 import pickle
 import re
@@ -48,9 +49,14 @@ class _Index(msgspec.Struct):
 
 def read_json(path: Path, kind: Any = dict[str, Any]) -> Any:
     try:
-        return msgspec.json.decode(path.read_text(encoding="utf-8-sig"), type=kind)
-    except (OSError, UnicodeDecodeError, msgspec.DecodeError) as error:
+        return msgspec.convert(json.loads(path.read_text(encoding="utf-8-sig"), object_hook=_untagged), kind)
+    except (OSError, ValueError, RecursionError, msgspec.ValidationError) as error:
         raise InputError(f"{path} cannot be read: {error}. Copy the checkpoint again.") from error
+
+
+def _untagged(fields: dict[str, Any]) -> object:
+    """transformers saves an infinity as {"__float__": "Infinity"}, and older releases saved it bare."""
+    return float(str(fields["__float__"])) if fields.keys() == {"__float__"} else fields
 
 
 def weight_files(path: Path) -> list[Path]:

@@ -1,5 +1,7 @@
 """What the fast engines refuse, and what `hf` runs all the same."""
 
+import math
+
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -112,4 +114,13 @@ def test_how_the_author_ran_it_is_not_inherited(tmp_path):
     edit_json(tiny.save(module := tiny.model("llama"), tmp_path) / "config.json", **options)
     row = prepared_row(tmp_path, max_new_tokens=4, eos_count=9, limit=1)
     assert not row.checkpoint.network.config.output_hidden_states
+    assert generate(row) == [tiny.greedy(module, row.requests[0].prompt_ids, 4)]
+
+
+@pytest.mark.parametrize("infinity", [{"__float__": "Infinity"}, math.inf], ids=["tagged", "bare"])
+def test_a_config_may_hold_an_infinity(infinity, tmp_path):
+    module = tiny.model("mamba2", hidden_size=16, num_heads=4, head_dim=8, n_groups=1, state_size=4, chunk_size=8)
+    edit_json(tiny.save(module, tmp_path) / "config.json", time_step_limit=[0.0, infinity])
+    row = prepared_row(tmp_path, max_new_tokens=4, eos_count=9, limit=1)
+    assert list(row.checkpoint.network.config.time_step_limit) == [0, math.inf]
     assert generate(row) == [tiny.greedy(module, row.requests[0].prompt_ids, 4)]
