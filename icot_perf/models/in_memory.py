@@ -12,9 +12,11 @@ from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerB
 from icot_perf.errors import InputError
 from icot_perf.models.architectures import ARCHITECTURES
 from icot_perf.models.checkpoint import Checkpoint
+from icot_perf.models.generation_config import unapplied
 from icot_perf.models.locations import locate
 from icot_perf.models.network import Network, build_network, expected_shapes
 from icot_perf.models.own_parts import first_own_part
+from icot_perf.models.provenance import Provenance
 from icot_perf.models.quiet import quietly
 from icot_perf.models.tensors import Stored, Tensors, under
 from icot_perf.models.tokenizer import Tokenizer, end_ids
@@ -43,7 +45,8 @@ def open_module(module: Module, tokenizer: Any, name: str, base: str | None, ext
             "Give a module around it that is no PeftModel, and a method whose generate() calls its generate()."
         )
     words = _tokenizer(tokenizer, inner, name, base)
-    words.end_ids = end_ids(getattr(getattr(inner, "generation_config", None), "eos_token_id", None))
+    generation = getattr(getattr(inner, "generation_config", None), "__dict__", {})
+    words.end_ids = end_ids(generation.get("eos_token_id"))
     own_part = first_own_part(module)
     if own_part is None and inner.config.model_type in ARCHITECTURES:
         stock = {key: tensors[key] for key in expected_shapes(inner.config, name) if key in tensors}
@@ -51,7 +54,8 @@ def open_module(module: Module, tokenizer: Any, name: str, base: str | None, ext
     else:
         network = Network(name, _config(inner, words), _distinct(module, tensors))
     network = replace(network, module=module, own_code=own_part)
-    return Checkpoint((network,), words, _sha256(tensors), under(tensors, extras, name))
+    provenance = Provenance(unapplied=unapplied(generation))
+    return Checkpoint((network,), words, _sha256(tensors), under(tensors, extras, name), provenance=provenance)
 
 
 def _tensors(module: Module, name: str) -> Tensors:

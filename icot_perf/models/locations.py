@@ -58,11 +58,6 @@ def _from_hub(name: str, on_hub: hub.HubName, *, weights: bool, remedy: str, cod
 
 def build_config(fields: dict[str, Any], where: object, config_class: Any = None) -> PreTrainedConfig:
     kind = fields.get("model_type")
-    if config_class is None and (not isinstance(kind, str) or kind not in CONFIG_MAPPING):
-        code = "--trust-remote-code runs the code that it comes with" if "auto_map" in fields else "Give --model-class"
-        raise InputError(
-            f"{where} has the model_type {kind!r}, which transformers does not know. {code}; or upgrade transformers."
-        )
     if fields.get("quantization_config"):
         raise InputError(f"{where} has a quantization_config, which no engine implements. Give unquantised weights.")
     kept = {option: value for option, value in fields.items() if option not in _RUN_OPTIONS}
@@ -71,13 +66,6 @@ def build_config(fields: dict[str, Any], where: object, config_class: Any = None
     except Exception as error:  # each config class validates in its own way
         raise InputError(f"{where} is not a valid {kind} config: {' '.join(str(error).split())}") from error
     return config
-
-
-def read_config(folder: Path) -> PreTrainedConfig:
-    path = folder / "config.json"
-    if not path.is_file():
-        raise InputError(f"{folder} has no config.json. Give --base the model that the checkpoint was trained from.")
-    return build_config(read_json(path), path)
 
 
 def read_fields(path: Path) -> dict[str, Any]:

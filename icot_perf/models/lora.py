@@ -5,19 +5,22 @@ from collections.abc import Callable
 from functools import partial
 
 from torch import Tensor
+from torch.nn import Embedding, Module
+from transformers.pytorch_utils import Conv1D
 
 from icot_perf.errors import InputError
 from icot_perf.models.tensors import Stored, Tensors
 
-_FACTOR = re.compile(r"(?P<module>.+)\.lora_(?P<embedding>embedding_)?(?P<side>[AB])(\.default)?(\.weight)?")
+_FACTOR = re.compile(r"(?P<module>.+)\.lora_(embedding_)?(?P<side>[AB])(\.default)?(\.weight)?")
 
 
 def has_lora(tensors: Tensors) -> bool:
     return any(_FACTOR.fullmatch(name) for name in tensors)
 
 
-def merge_lora(tensors: Tensors, scale: Callable[[str, int], float], model_type: str, where: str) -> Tensors:
+def merge_lora(tensors: Tensors, scale: Callable[[str, int], float], model: Module, where: str) -> Tensors:
     """weight + scale(module, rank) × B · A, computed in float32 when the weight is read."""
+    as_in_out = {name for name, layer in model.named_modules() if isinstance(layer, Conv1D | Embedding)}
     merged = {name.replace(".base_layer.", "."): kept for name, kept in tensors.items() if not _FACTOR.fullmatch(name)}
     factors = {(match["module"], match["side"]): match for name in tensors if (match := _FACTOR.fullmatch(name))}
     for module in dict.fromkeys(module for module, _ in factors):
@@ -27,8 +30,7 @@ def merge_lora(tensors: Tensors, scale: Callable[[str, int], float], model_type:
         if name not in merged:
             raise InputError(f"{where} has a LoRA update for {name}, which its base model lacks. Check --base.")
         base, a, b = merged[name], tensors[factors[module, "A"].string], tensors[factors[module, "B"].string]
-        # GPT-2's blocks and all embedding tables are stored as [in, out].
-        transposed = bool(factors[module, "A"]["embedding"]) or (model_type == "gpt2" and module != "lm_head")
+        transposed = module in as_in_out  # as GPT-2's blocks and all embedding tables are stored
         rank = a.shape[0] if a.shape else 0
         rows, columns = base.shape[:: -1 if transposed else 1] if len(base.shape) == 2 else (0, 0)
         if a.shape != (rank, columns) or b.shape != (rows, rank):

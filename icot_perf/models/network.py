@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM, PreTrainedConfig
-from transformers.core_model_loading import revert_weight_conversion
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightRenaming, rename_source_key, revert_weight_conversion
 from transformers.initialization import no_init_weights
 
 from icot_perf.errors import InputError
@@ -87,18 +88,34 @@ def empty_module(config: PreTrainedConfig, dtype: torch.dtype, device: torch.dev
 
 
 def complete_names(config: PreTrainedConfig, tensors: Tensors, where: str) -> Tensors:
-    """Drop the buffers, add the prefix that a headless model's file lacks, and fill in one of two tied tensors."""
-    if config.model_type not in ARCHITECTURES:
-        return dict(tensors)
-    module = _skeleton(config, where)
-    prefix = module.base_model_prefix + "."
-    tensors = {name: stored for name, stored in tensors.items() if not BUFFERS.fullmatch(name)}
+    """Drop the buffers, add the prefix that a headless model's file lacks, and fill in tensors that are tied."""
+    module = skeleton(config, where)
+    prefix, expected = module.base_model_prefix + ".", module.state_dict().keys()
+    tensors = {name: stored for name, stored in tensors.items() if name in expected or not BUFFERS.fullmatch(name)}
     if not any(name.startswith(prefix) for name in tensors):
-        tensors = {name if name == HEAD else prefix + name: stored for name, stored in tensors.items()}
-    pair = [ARCHITECTURES[config.model_type].token_table, HEAD]
-    if config.tie_word_embeddings and (present := [tensors[name] for name in pair if name in tensors]):
-        tensors = dict.fromkeys(pair, present[0]) | tensors
+        tensors = {prefix + name if prefix + name in expected else name: stored for name, stored in tensors.items()}
+    for names in tied_names(module):
+        if present := [tensors[name] for name in names if name in tensors]:
+            tensors = dict.fromkeys(names, present[0]) | tensors
     return tensors
+
+
+def renamed(module: Any, tensors: Tensors) -> Tensors:
+    """Under the names of the module's layers, where transformers saves them under others, as with GPT-NeoX's head."""
+    renamings = [one for one in get_model_conversion_mapping(module) if isinstance(one, WeightRenaming)]
+    return {rename_source_key(name, renamings, [])[0]: stored for name, stored in tensors.items()}
+
+
+def tied_names(module: Any) -> list[list[str]]:
+    """The names of each parameter that has several, as the embeddings and a tied head do."""
+    names: dict[int, list[str]] = {}
+    for name, parameter in module.named_parameters(remove_duplicate=False):
+        names.setdefault(id(parameter), []).append(name)
+    return [group for group in names.values() if len(group) > 1]
+
+
+def are_equal(first: Stored, second: Stored) -> bool:
+    return first is second or torch.equal(first.read(), second.read())
 
 
 def build_network(config: PreTrainedConfig, tensors: Tensors, where: str) -> Network:
@@ -114,7 +131,7 @@ def build_network(config: PreTrainedConfig, tensors: Tensors, where: str) -> Net
             try:
                 _load_by_transformers(network, blanks, main_dtype(tensors))
             except RuntimeError as error:  # it names nothing when it cannot join tensors, such as a layer's experts
-                module = _skeleton(config, where)
+                module = skeleton(config, where)
                 saved = revert_weight_conversion(module, module.state_dict())
                 account(tensors, {name: tuple(tensor.shape) for name, tensor in saved.items()}, where)
                 raise InputError(f"transformers cannot load {where}: {error}") from error
@@ -124,9 +141,7 @@ def build_network(config: PreTrainedConfig, tensors: Tensors, where: str) -> Net
     table, head = tensors[ARCHITECTURES[config.model_type].token_table], tensors[HEAD]
     config = copy.deepcopy(config)
     # A head that was saved apart from the embeddings and differs from them was trained apart, whatever the config says.
-    config.tie_word_embeddings = config.tie_word_embeddings and (
-        table is head or torch.equal(table.read(), head.read())
-    )
+    config.tie_word_embeddings = config.tie_word_embeddings and are_equal(table, head)
     if config.tie_word_embeddings:
         del tensors[HEAD]
     return Network(where, config, tensors)
@@ -138,10 +153,11 @@ def _blank(stored: Stored) -> torch.Tensor:
 
 
 def expected_shapes(config: PreTrainedConfig, where: str) -> dict[str, tuple[int, ...]]:
-    return {name: tuple(tensor.shape) for name, tensor in _skeleton(config, where).state_dict().items()}
+    return {name: tuple(tensor.shape) for name, tensor in skeleton(config, where).state_dict().items()}
 
 
-def _skeleton(config: PreTrainedConfig, where: str) -> Any:
+def skeleton(config: PreTrainedConfig, where: str) -> Any:
+    """The transformers model with no memory behind it."""
     if stock_class(config) is None:
         raise InputError(f"{where} is a {config.model_type} model, not a causal language model. Give one that is.")
     try:

@@ -17,6 +17,9 @@ class Provenance:
 
     commits: dict[str, str] = field(default_factory=dict)  # by hub id
     notes: list[str] = field(default_factory=list)  # sentences that every table must carry
+    unapplied: dict[str, object] = field(
+        default_factory=dict
+    )  # the options of its generation config that no row follows
     stamps: dict[Path, Stamp] = field(default_factory=dict)
 
     def watch(self, files: Sequence[Path]) -> None:

@@ -20,6 +20,7 @@ from icot_perf.methods.own_code import OwnCode
 from icot_perf.methods.rehearsal import Footprint, footprints
 from icot_perf.methods.stop_strings import stop_check
 from icot_perf.models.checkpoint import Checkpoint
+from icot_perf.models.generation_config import unapplied_notes
 from icot_perf.planning.opening import Opener, as_the_method_runs_it
 from icot_perf.records import Held
 from icot_perf.records.study import Dtype, Group, Row, Study
@@ -105,6 +106,9 @@ class PreparedRow:
         return (*self.checkpoint.provenance.notes, *self.task.notes, *golds, *unspelt, *self._notices_of_the_method())
 
     def _notices_of_the_method(self) -> Iterator[str]:
+        # A module in memory keeps its generation config, which a loop of the user's may well follow.
+        if not (self.own_loop and self.checkpoint.network.module is not None):
+            yield from unapplied_notes(self.checkpoint.provenance.unapplied)
         questions = {shot.question for shot in self.method.shots}
         if shown := sum(example.question in questions for example in self.task.examples):
             yield f"{shown} of {len(self.requests)} examples are among the shots, so they are shown their answers."

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from icot_perf.errors import InputError
@@ -22,8 +23,9 @@ def adapt(module, **options):
     return adapted
 
 
-def save_adapter(tmp_path, architecture="llama", added=0, **options):
-    module = AutoModelForCausalLM.from_pretrained(tiny.save(tiny.model(architecture), tmp_path / "base"))
+def save_adapter(tmp_path, architecture="llama", added=0, fields=None, **options):
+    base = tiny.save(tiny.model(architecture, **fields or {}), tmp_path / "base")
+    module = AutoModelForCausalLM.from_pretrained(base)
     if added:
         module.resize_token_embeddings(tiny.VOCABULARY + added, mean_resizing=False)
     adapted = adapt(module, **options)
@@ -55,6 +57,62 @@ def save_adapter(tmp_path, architecture="llama", added=0, **options):
 )
 def test_merged_as_peft_computes(architecture, options, tmp_path):
     adapted, folder = save_adapter(tmp_path, architecture, **options)
+    assert_same_model(open_checkpoint(folder), adapted)
+
+
+SIZES = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 4}
+FAMILIES = {  # the config's sizes, the name of the embeddings, and that of a layer in each block
+    "gemma2": (SIZES | {"num_key_value_heads": 2, "head_dim": 8}, "embed_tokens", "q_proj"),
+    "opt": (SIZES | {"ffn_dim": 48, "word_embed_proj_dim": 32}, "embed_tokens", "q_proj"),
+    "gpt_neox": (SIZES, "embed_in", "dense"),
+}
+CHANGES = {
+    "table": lambda table, head, layer: {"target_modules": [table, layer]},
+    "head": lambda table, head, layer: {"target_modules": [head]},
+    "both": lambda table, head, layer: {"target_modules": [table, head]},
+    "table, kept tied": lambda table, head, layer: {"target_modules": [table], "ensure_weight_tying": True},
+    "new table": lambda table, head, layer: {"target_modules": [layer], "modules_to_save": [table]},
+    "new head": lambda table, head, layer: {"target_modules": [layer], "modules_to_save": [head]},
+    "added tokens": lambda table, head, layer: {"target_modules": [layer], "added": 2},
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.parametrize("tying", ["tied", "untied"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_embeddings_and_heads_change_as_peft_changes_them(family, tying, change, tmp_path):
+    sizes, table, layer = FAMILIES[family]
+    module = tiny.model(family, **(fields := sizes | {"tie_word_embeddings": tying == "tied"}))
+    head = next(name for name, part in module.named_modules() if part is module.get_output_embeddings())
+    adapted, folder = save_adapter(tmp_path, family, fields=fields, **CHANGES[change](table, head, layer))
+    assert_same_model(open_checkpoint(folder), adapted)
+
+
+def test_a_tied_head_grows_with_the_table_under_its_update(tmp_path):
+    options = {"added": 2, "target_modules": ["embed_tokens"]}
+    adapted, folder = save_adapter(tmp_path, "gemma2", fields=FAMILIES["gemma2"][0], **options)
+    assert_same_model(open_checkpoint(folder), adapted)
+
+
+def test_a_base_that_was_saved_without_its_prefix(tmp_path):
+    changes = {"target_modules": ["q_proj"], "modules_to_save": ["embed_tokens"]}
+    adapted, folder = save_adapter(tmp_path, "opt", fields=FAMILIES["opt"][0], **changes)
+    state = load_file(path := tmp_path / "base/model.safetensors")
+    save_file({name.removeprefix("model."): one for name, one in state.items()}, path.with_name("pytorch_model.bin"))
+    path.unlink()
+    assert_same_model(open_checkpoint(folder), adapted)
+
+
+def test_a_head_that_the_base_holds_apart_stays_under_an_update_of_the_table(tmp_path):
+    base = tiny.save(tiny.model("llama3", tie_word_embeddings=False), tmp_path / "base")
+    edit_json(base / "config.json", tie_word_embeddings=True)
+    adapted = adapt(AutoModelForCausalLM.from_pretrained(base), target_modules=["embed_tokens"])
+    adapted.save_pretrained(tmp_path / "adapter")
+    assert_same_model(open_checkpoint(str(tmp_path / "adapter")), adapted)
+
+
+def test_square_weights_that_are_stored_transposed(tmp_path):
+    adapted, folder = save_adapter(tmp_path, "openai-gpt", fields=SIZES, target_modules=["attn.c_proj"])
     assert_same_model(open_checkpoint(folder), adapted)
 
 

@@ -4,6 +4,7 @@ import json
 
 import pytest
 import torch
+from transformers import PreTrainedModel
 
 from icot_perf import InputError, store
 from icot_perf.methods import Method
@@ -137,3 +138,22 @@ def test_a_study_cannot_trust_code(tmp_path):
     (tmp_path / "study.toml").write_text("trust_remote_code = true")
     with pytest.raises(InputError, match="cannot switch on"):
         profile(tmp_path / "study.toml")
+
+
+@pytest.mark.parametrize(
+    ("options", "remedy"),
+    [
+        ({}, "Give --model-class"),
+        ({"model_class": "transformers:GPT2LMHeadModel"}, "change the model_type to 'gpt2'"),
+        ({"model_class": type("Bare", (PreTrainedModel,), {"__module__": __name__})}, "config_class of Bare"),
+    ],
+    ids=["no class", "transformers' class", "a class without a config"],
+)
+def test_an_unknown_model_type_never_asks_for_what_was_given(options, remedy, folder, run):
+    with pytest.raises(InputError, match=f"model_type 'own'.*{remedy}"):
+        run(edited(folder, model_type="own"), **options)
+
+
+def test_trust_is_not_asked_for_twice(folder, run):
+    with pytest.raises(InputError, match="Give --model-class"):
+        run(edited(folder, model_type="own", auto_map={"AutoModel": "own.Biased"}), trust_remote_code=True)

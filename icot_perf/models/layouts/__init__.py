@@ -76,7 +76,7 @@ def open_checkpoint(
         checkpoint = _RANDOM[kind](shapes.random_checkpoint(model, read_tokenizer(home) if home else None))
         checkpoint.provenance.commits.update(commit_of(home) if home else {})
         return checkpoint
-    source = Source(locate(model, weights=True, code=trusted), model, base, lora_alpha, extras, trusted)
+    source = Source(locate(model, weights=True, code=trusted), model, base, lora_alpha, extras, trusted, model_class)
     layout = next(layout for layout in LAYOUTS if layout.matches(source))
     model_class = model_class or (own_class.remote_class(source) if trusted else None)
     if model_class and not model_class.__module__.startswith("transformers."):
@@ -85,7 +85,7 @@ def open_checkpoint(
             raise InputError(
                 f"A model class cannot load {found}. Load {model} yourself, and give profile() the module."
             )
-        return _completed(own_class.open_checkpoint(source, model_class), source)
+        return _completed(own_class.open_checkpoint(replace(source, model_class=model_class)), source)
     if layout.kind == kind:
         if source.fields.get("model_type"):  # first, or tensors that only its own class knows would take the blame
             own_class.stock_notes(source.config(), model, model_class, method_stands_in)

@@ -6,13 +6,11 @@ from typing import Any
 import msgspec
 
 from icot_perf.errors import InputError
-from icot_perf.models.architectures import ARCHITECTURES
 from icot_perf.models.checkpoint import Checkpoint
 from icot_perf.models.layouts.source import Source
-from icot_perf.models.locations import read_config
 from icot_perf.models.lora import merge_lora
-from icot_perf.models.network import HEAD, build_network, complete_names
-from icot_perf.models.tensors import hash_files, read_json, take, weight_files
+from icot_perf.models.network import are_equal, build_network, complete_names, renamed, skeleton, tied_names
+from icot_perf.models.tensors import Tensors, hash_files, read_json, take, weight_files
 
 _CONFIG = "adapter_config.json"
 # Options that the stored tensors already express, or that matter only in training. Any other must be off.
@@ -49,20 +47,30 @@ def open_checkpoint(source: Source) -> Checkpoint:
     if base and lora.revision not in (None, "main"):
         base = f"{base}@{lora.revision}"
     folder = source.base_folder("base weights", base, weights=True)
-    config, base_files = read_config(folder), weight_files(folder)
-    rest = dict(source.tensors)
-    changes = take(rest, "base_model.model.")
-    if config.tie_word_embeddings and config.model_type in ARCHITECTURES and HEAD not in changes:
-        # A tied head is the table under its LoRA update. PEFT saves that table, which may have grown, and no head.
-        frozen = ARCHITECTURES[config.model_type].token_table.replace(".weight", ".base_layer.weight")
-        changes |= {HEAD: changes[frozen]} if frozen in changes else {}
-    tensors = complete_names(config, source.open(base_files), str(folder)) | changes | rest
-    tensors = merge_lora(tensors, lora.scale, config.model_type, source.name)
-    if config.model_type in ARCHITECTURES and (table := tensors.get(ARCHITECTURES[config.model_type].token_table)):
-        config.vocab_size = table.shape[0]  # an adapter with added tokens brings its own, longer table
+    config, base_files = source.config_in(folder), weight_files(folder)
+    module, rest = skeleton(config, str(folder)), dict(source.tensors)
+    tensors = complete_names(config, renamed(module, source.open(base_files)), str(folder))
+    tensors = _replaced(tensors, renamed(module, take(rest, "base_model.model.")), module, source.name) | rest
+    tensors = merge_lora(tensors, lora.scale, module, source.name)
+    table = module.get_input_embeddings().weight
+    for name in (name for name, parameter in module.named_parameters() if parameter is table and name in tensors):
+        config.get_text_config().vocab_size += tensors[name].shape[0] - len(table)  # added tokens bring a longer table
     network = build_network(config, tensors, source.name)
     files_sha256 = hash_files([*base_files, *weight_files(source.path), path])
     return Checkpoint((network,), source.tokenizer(base), files_sha256)
+
+
+def _replaced(base: Tensors, changes: Tensors, module: Any, where: str) -> Tensors:
+    """PEFT changes each of two tied tensors on its own: a head stays the table as it is under the table's update."""
+    tensors = dict(base)
+    for names in tied_names(module):
+        for name in names:  # PEFT saves that table, which may have grown, and no head
+            if frozen := changes.get(name.replace(".weight", ".base_layer.weight")):
+                tensors |= {other: frozen for other in names if name in base and are_equal(base[name], base[other])}
+    for name in changes:
+        if ".lora_" not in name and name.replace(".base_layer.", ".") not in base:
+            raise InputError(f"{where} has a new value for {name}, which its base model lacks. Check --base.")
+    return tensors | changes
 
 
 def _refuse_unimplemented(fields: dict[str, Any], where: str) -> None:

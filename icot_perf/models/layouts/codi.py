@@ -7,7 +7,7 @@ from icot_perf.models.checkpoint import Checkpoint
 from icot_perf.models.layouts.coconut import grown_network
 from icot_perf.models.layouts.source import Source
 from icot_perf.models.lora import has_lora, merge_lora
-from icot_perf.models.network import complete_names
+from icot_perf.models.network import complete_names, skeleton
 from icot_perf.models.shapes import random_tensors
 from icot_perf.models.tensors import account, take
 
@@ -28,7 +28,7 @@ def open_checkpoint(source: Source) -> Checkpoint:
         if (alpha := source.lora_alpha) is None:
             raise InputError(f"{source.name} does not store its LoRA alpha. Give --lora-alpha (32 in CODI's recipe).")
         tensors = complete_names(config, tensors, source.name)
-        tensors = merge_lora(tensors, lambda module, rank: alpha / rank, config.model_type, source.name)
+        tensors = merge_lora(tensors, lambda module, rank: alpha / rank, skeleton(config, source.name), source.name)
         options["lora_alpha"] = alpha
     tokenizer = source.tokenizer()
     network = grown_network(source, tensors, tokenizer)

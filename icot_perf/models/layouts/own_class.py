@@ -13,7 +13,6 @@ from icot_perf.errors import InputError
 from icot_perf.models.architectures import ARCHITECTURES
 from icot_perf.models.checkpoint import Checkpoint
 from icot_perf.models.layouts.source import Source
-from icot_perf.models.locations import build_config, read_fields
 from icot_perf.models.network import Network, build_network, expected_shapes, stock_class
 from icot_perf.models.own_parts import first_own_part
 from icot_perf.models.tensors import hash_files, weight_files
@@ -36,9 +35,10 @@ def remote_class(source: Source) -> Any:
     return found
 
 
-def open_checkpoint(source: Source, model_class: Any) -> Checkpoint:
-    path = (source.folder if source.fields else source.base_folder("config", None)) / "config.json"
-    config = build_config(read_fields(path), path, model_class.config_class)
+def open_checkpoint(source: Source) -> Checkpoint:
+    model_class = source.model_class
+    folder = source.folder if source.fields else source.base_folder("config", None)
+    config, path = source.config_in(folder, model_class.config_class), folder / "config.json"
     try:
         with no_init_weights():  # its weights are never touched, so they take no memory
             skeleton = model_class(config)

@@ -5,13 +5,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from transformers import PreTrainedConfig
+from transformers import CONFIG_MAPPING, PreTrainedConfig
 
 from icot_perf.errors import InputError
+from icot_perf.models.generation_config import read_generation_config, unapplied
 from icot_perf.models.hub import commit_of
-from icot_perf.models.locations import locate, locate_base, read_config, read_fields
+from icot_perf.models.locations import build_config, locate, locate_base, read_fields
 from icot_perf.models.provenance import Provenance
-from icot_perf.models.tensors import Tensors, hash_files, open_tensors, under, weight_files
+from icot_perf.models.tensors import Tensors, hash_files, open_tensors, read_json, under, weight_files
 from icot_perf.models.tokenizer import Tokenizer, end_ids
 from icot_perf.models.tokenizer_files import has_tokenizer, read_tokenizer
 
@@ -24,7 +25,9 @@ class Source:
     lora_alpha: float | None = None
     own_prefixes: tuple[str, ...] = ()  # of the tensors that belong to a user's method, and to no layout
     trusted: bool = False  # the user lets the code that it comes with run
+    model_class: Any = None  # the one that the user named
     provenance: Provenance = field(default_factory=Provenance)
+    bases: list[Path] = field(default_factory=list)  # the folders of the base models that parts were taken from
 
     @property
     def folder(self) -> Path:
@@ -59,7 +62,28 @@ class Source:
 
     def config(self, named: str | None = None) -> PreTrainedConfig:
         """Its own, else that of --base, else that of the model which it names."""
-        return read_config(self.folder if self.fields.get("model_type") else self.base_folder("config", named))
+        return self.config_in(self.folder if self.fields.get("model_type") else self.base_folder("config", named))
+
+    def config_in(self, folder: Path, config_class: Any = None) -> PreTrainedConfig:
+        if not (path := folder / "config.json").is_file():
+            raise InputError(
+                f"{folder} has no config.json. Give --base the model that the checkpoint was trained from."
+            )
+        fields = read_json(path)
+        kind = fields.get("model_type")
+        if config_class is None and (not isinstance(kind, str) or kind not in CONFIG_MAPPING):
+            found = f"{path} has the model_type {kind!r}, which transformers does not know"
+            raise InputError(f"{found}. {self._way_to_a_config_class('auto_map' in fields)}; or upgrade transformers.")
+        return build_config(fields, path, config_class)
+
+    def _way_to_a_config_class(self, has_code: bool) -> str:
+        """Never an option that the user has given already."""
+        if self.model_class is None:
+            untrusted = has_code and not self.trusted
+            return "--trust-remote-code runs the code that it comes with" if untrusted else "Give --model-class"
+        if (own := self.model_class.config_class) is None:
+            return f"Set the config_class of {self.model_class.__name__}"
+        return f"If {self.model_class.__name__} computes just this model, change the model_type to {own.model_type!r}"
 
     def tokenizer_folder(self, named: str | None = None) -> Path:
         return self.folder if has_tokenizer(self.folder) else self.base_folder("tokenizer", named)
@@ -67,10 +91,10 @@ class Source:
     def tokenizer(self, named: str | None = None) -> Tokenizer:
         """With the ids at which the model's own generation stops."""
         folder = self.tokenizer_folder(named)
-        files = [home / name for name in ("generation_config.json", "config.json") for home in (self.folder, folder)]
-        ends = next((ids for file in files if (ids := read_fields(file).get("eos_token_id")) is not None), None)
+        generation = read_generation_config([self.folder, *self.bases])
+        self.provenance.unapplied.update(unapplied(generation))
         tokenizer = read_tokenizer(folder, self.trusted)
-        tokenizer.end_ids = end_ids(ends)
+        tokenizer.end_ids = end_ids(generation["eos_token_id"])
         return tokenizer
 
     def base_folder(self, wanted: str, named: str | None, *, weights: bool = False) -> Path:
@@ -82,4 +106,5 @@ class Source:
         else:
             raise InputError(f"{self.name} has no {wanted}. {remedy}")
         self.provenance.commits.update(commit_of(folder))
+        self.bases.append(folder)
         return folder
