@@ -4,8 +4,10 @@ import os
 import sys
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from icot_perf.analysis.diagnosis.results import Comparison
-from icot_perf.compare.inputs import DEFAULT_MARGIN, check_margin, read_side
+from icot_perf.compare.inputs import DEFAULT_MARGIN, check_margin, read_side, sizing_notes
 from icot_perf.errors import InputError, SideError
 
 __all__ = ["compare"]
@@ -31,7 +33,8 @@ def compare(
 
     `margin` is the change in latency that does not matter, as a fraction. Bad input raises `InputError`.
     With `measure`, a study's path, `old` and `new` are project folders or git revisions, and both are measured now,
-    for up to `budget` seconds, into `out`. `limit` and `trace` are then those of `profile`.
+    for up to `budget` seconds, into `out`. `limit` and `trace` are then those of `profile`, and without
+    `limit` the number of examples is fitted to the budget.
     """
     check_margin(margin)
     sides = [Path(old), Path(new)]
@@ -43,9 +46,8 @@ def compare(
         from icot_perf.compare.live import measure_sides
 
         pythons = [os.fspath(python or sys.executable) for python in (old_python, new_python)]
-        flags = ["--trace"] * trace + ([] if limit is None else ["--limit", str(limit)])
         names, folder = [os.fspath(old), os.fspath(new)], None if out is None else Path(out)
-        sides = measure_sides(names, pythons, Path(measure), flags, folder, budget or DEFAULT_BUDGET_S, margin)
+        sides = measure_sides(names, pythons, Path(measure), limit, trace, folder, budget or DEFAULT_BUDGET_S, margin)
     elif given := [flag for flag, value in (live | {"trace": trace or None}).items() if value is not None]:
         raise InputError(f"--{given[0]} needs --measure. Add that, or remove the flag.")
     old_runs = read_side(sides[0])
@@ -56,4 +58,5 @@ def compare(
 
     from icot_perf.analysis.diagnosis.comparison import compare_runs  # it imports scipy
 
-    return compare_runs(old_runs, new_runs, margin)
+    comparison = compare_runs(old_runs, new_runs, margin)
+    return replace(comparison, notes=(*comparison.notes, *sizing_notes(new_runs)))

@@ -24,7 +24,7 @@ def command(
     old_python: Annotated[str | None, Option(help="The interpreter of OLD. Default: this one.")] = None,
     new_python: Annotated[str | None, Option(help="The same for NEW.")] = None,
     budget: Annotated[float | None, Option(metavar="SECONDS", help="How long to measure. Default: 180.")] = None,
-    limit: Annotated[int | None, Option(help="Measure the first N examples.")] = None,
+    limit: Annotated[int | None, Option(help="Measure the first N examples. Default: as many as fit.")] = None,
     trace: Annotated[bool, Option("--trace", help="Trace both sides, so that a kernel can be named.")] = False,
     out: Annotated[Path | None, Option(help="Where the runs go. Default: a temporary folder.")] = None,
     margin: Annotated[float, Option(help="The change in latency that does not matter: 0.05 is 5%.")] = DEFAULT_MARGIN,

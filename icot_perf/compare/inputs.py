@@ -14,25 +14,42 @@ DEFAULT_MARGIN = 0.05
 PAIR = "pair.json"
 
 
-class Pair(Record):
+class Pair(Record, omit_defaults=True):
     """What a live comparison adds to each run folder, whichever release wrote that."""
 
     name: str  # which the other side's run has too
     took_turns: bool  # example by example; otherwise one ran after the other
     commit: str | None  # of a side that was a git revision
+    sized_to: int | None = None  # the examples of each task, if they were cut down to fit the budget
 
 
 def write_pair(folder: Path, pair: Pair) -> None:
     (folder / PAIR).write_bytes(msgspec.json.encode(pair) + b"\n")
 
 
-def _with_pair(run: Run) -> Run:
+def _read_pair(run: Run) -> Pair | None:
     if not (path := Path(run.folder, PAIR)).is_file():
-        return run
+        return None
     try:
-        pair = msgspec.json.decode(path.read_bytes(), type=Pair)
+        return msgspec.json.decode(path.read_bytes(), type=Pair)
     except (OSError, UnicodeDecodeError, msgspec.DecodeError) as error:
         raise InputError(f"{path} cannot be read: {error}. Restore it, or measure again.") from error
+
+
+def sizing_notes(runs: list[Run]) -> list[str]:
+    sizes = [pair.sized_to for pair in map(_read_pair, runs) if pair]
+    if not (cut := list(filter(None, sizes))):
+        return []
+    scored = "all" if None in sizes else f"only the first {max(cut)}"
+    return [
+        f"To fit the budget, latency was compared on the first {min(cut)} examples of each task, and accuracy on "
+        f"{scored}. Give --limit to choose the number, or a longer --budget."
+    ]
+
+
+def _with_pair(run: Run) -> Run:
+    if (pair := _read_pair(run)) is None:
+        return run
     environment = replace(run.manifest.environment, commit=pair.commit or run.manifest.environment.commit)
     return run._replace(manifest=replace(run.manifest, environment=environment), pair=pair.name)
 

@@ -8,74 +8,110 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from icot_perf import store
-from icot_perf.analysis.diagnosis.comparison import is_settled
+from icot_perf.analysis.diagnosis.comparison import has_a_change_to_explain, is_settled
 from icot_perf.analysis.diagnosis.significance import MOST_PAIRS
 from icot_perf.commands import notify
 from icot_perf.compare.inputs import Pair, read_side, write_pair
-from icot_perf.compare.pairs import Launcher, NoRoomForBoth
+from icot_perf.compare.pairs import Launcher, Order
 from icot_perf.compare.projects import Project, open_project
+from icot_perf.compare.sides import NoRoomForBoth, Side
+from icot_perf.compare.sizing import WANTED_PAIRS, FirstPair, TooLong, cost_of
 from icot_perf.errors import InputError, SideError
 
 AGES = ("old", "new")
+_LEAST_PATIENCE_S = 60  # a side may take twice the budget over one step, and at least this long
 
 
 def measure_sides(
     names: Sequence[str],
     pythons: Sequence[str],
     study: Path,
-    flags: Sequence[str],
+    limit: int | None,
+    trace: bool,
     out: Path | None,
     budget_s: float,
     margin: float,
 ) -> list[Path]:
     """Gives the two folders of runs."""
     deadline = time.monotonic() + budget_s
-    with tempfile.TemporaryDirectory(prefix="icot_perf-") as scratch:
-        projects = [open_project(*side, Path(scratch).resolve()) for side in zip(AGES, names, pythons, strict=True)]
+    with tempfile.TemporaryDirectory(prefix="icot_perf-") as name:
+        scratch = Path(name).resolve()
+        projects = [open_project(*side, scratch, study) for side in zip(AGES, names, pythons, strict=True)]
         for project in (project for project in projects if not (project.folder / study).is_file()):
             raise SideError(project.age, f"{project.name} has no study {study}. Give its path inside both sides.")
         out = _new_folder(out)
         notify(f"Runs: {out}")
-        launcher, sides = (
-            Launcher(projects, [f"./{study}" if str(study)[0] == "-" else str(study), *flags], Path(scratch)),
-            [out / age for age in AGES],
-        )
-        together = launcher.can_take_turns()
-        if not together:
-            notify("The sides alternate by process, since one has a release that cannot take turns.")
+        arguments = [f"./{study}" if str(study)[0] == "-" else str(study), *["--trace"] * trace]
+        launcher = Launcher(projects, scratch, out, max(_LEAST_PATIENCE_S, 2 * budget_s))
+        _Series(launcher, projects, arguments, limit, out, deadline).measure(margin)
+    return [out / age for age in AGES]
+
+
+class _Series:
+    """The pairs of one comparison. Unless the user gave a limit, they are sized to the time that is left."""
+
+    def __init__(
+        self,
+        launcher: Launcher,
+        projects: Sequence[Project],
+        arguments: Sequence[str],
+        limit: int | None,
+        out: Path,
+        deadline: float,
+    ) -> None:
+        self._launcher, self._projects, self._arguments = launcher, projects, arguments
+        self._given_limit, self._out, self._deadline = limit, out, deadline
+        self._sized_to: int | None = None
+
+    def measure(self, margin: float) -> None:
+        probes = True
         for number in range(MOST_PAIRS):
-            started, folders = time.monotonic(), [side / f"pair-{number + 1:02d}" for side in sides]
-            together = _measure_pair(launcher, folders, number, together)
-            _mark(folders, projects, together)
-            left_s, took_s = deadline - time.monotonic(), time.monotonic() - started
+            sides, took_s = self._pair(number, probes)
+            left_s = self._deadline - time.monotonic()
             notify(f"Pair {number + 1} took {took_s:.0f} s, and {max(0, left_s):.0f} s are left.")
-            if left_s < 1.2 * took_s or is_settled(read_side(sides[0]), read_side(sides[1]), margin):
-                break
-    return sides
+            cost = cost_of(sides, took_s) if number == 0 and self._given_limit is None else None
+            limit = cost.limit_within(left_s, WANTED_PAIRS - 1) if cost else None
+            if cost and limit:
+                took_s -= cost.calls_s() - cost.calls_s(limit)
+            old, new = (read_side(self._out / age) for age in AGES)
+            if left_s < 1.2 * took_s or is_settled(old, new, margin):
+                return
+            if limit:
+                self._size_to(limit)
+            probes = has_a_change_to_explain(old, new, margin)
 
+    def _pair(self, number: int, probes: bool) -> tuple[list[Side], float]:
+        """With the seconds that it took."""
+        folders = [self._out / age / f"pair-{number + 1:02d}" for age in AGES]
+        while True:
+            limit = self._sized_to or self._given_limit
+            arguments = [*self._arguments, *([] if limit is None else ["--limit", str(limit)])]
+            watch = FirstPair(self._deadline).watch if number == 0 and limit is None else lambda sides: None
+            started = time.monotonic()
+            try:
+                sides = self._launcher.measure(Order(number, folders, arguments, probes, watch))
+                self._mark(folders)
+                return sides, time.monotonic() - started
+            except TooLong as too_long:
+                self._size_to(too_long.limit)
+            except NoRoomForBoth as reason:
+                if not self._launcher.take_turns:
+                    found = "Another process holds the card, which admits one at a time"
+                    raise InputError(f"{found}. Wait for it.") from reason
+                notify(f"The sides alternate by process, since {reason}.")
+                self._launcher.take_turns = False
+            for folder in folders:
+                shutil.rmtree(folder, ignore_errors=True)
 
-def _measure_pair(launcher: Launcher, folders: Sequence[Path], number: int, together: bool) -> bool:
-    """Gives whether the sides took turns."""
-    try:
-        if together:
-            launcher.together(folders)
-            return True
-    except NoRoomForBoth as reason:
-        notify(f"The sides alternate by process, since {reason}.")
-        for folder in folders:
-            shutil.rmtree(folder, ignore_errors=True)
-    try:
-        launcher.one_after_another(folders, number)
-    except NoRoomForBoth as error:
-        raise InputError("Another process holds the card, which admits one at a time. Wait for it.") from error
-    return False
+    def _size_to(self, limit: int) -> None:
+        self._sized_to = limit
+        notify(f"To fit the budget, a pair now takes the first {limit} examples of each task.")
 
-
-def _mark(folders: Sequence[Path], projects: Sequence[Project], together: bool) -> None:
-    name = secrets.token_hex(8)
-    for folder, project in zip(folders, projects, strict=True):
-        with store.writing_to(folder):
-            write_pair(folder, Pair(name, together, project.commit))
+    def _mark(self, folders: Sequence[Path]) -> None:
+        name = secrets.token_hex(8)
+        for folder, project in zip(folders, self._projects, strict=True):
+            with store.writing_to(folder):
+                write_pair(folder, Pair(name, self._launcher.take_turns, project.commit, self._sized_to))
 
 
 def _new_folder(out: Path | None) -> Path:

@@ -1,4 +1,4 @@
-"""A side of a live comparison as a folder to run in. The user's working tree and index are only read."""
+"""A side of a live comparison as a folder to run in."""
 
 import os
 import shutil
@@ -6,6 +6,7 @@ import subprocess
 from pathlib import Path
 from typing import NamedTuple
 
+from icot_perf.compare.checkouts import git, write_out
 from icot_perf.errors import SideError
 
 
@@ -17,13 +18,16 @@ class Project(NamedTuple):
     python: str
     commit: str | None = None  # of a revision
 
+    def fault(self, found: str) -> SideError:
+        return SideError(self.age, f"The {self.age} side, {self.name}, {found}")
 
-def open_project(age: str, name: str, python: str, scratch: Path) -> Project:
+
+def open_project(age: str, name: str, python: str, scratch: Path, study: Path = Path("study.toml")) -> Project:
     """A folder is used where it is, and a git revision is written out under `scratch`."""
     if (found := shutil.which(python)) is None:
         raise SideError(age, f"There is no Python at {python!r}. Give --{age}-python the path of an interpreter.")
     python = str(Path(found).absolute())  # a virtual environment's is a link, which must not be followed
-    commit = _git("rev-parse", "--verify", "--end-of-options", f"{name}^{{commit}}", check=False)
+    commit = git("rev-parse", "--verify", "--end-of-options", f"{name}^{{commit}}", check=False)
     if os.path.isdir(name):  # noqa: PTH112 (Path.is_dir raises on a name that is too long)
         if commit:
             raise SideError(age, f"{name} is both a folder and a git revision. Write ./{name} or {name}^0.")
@@ -31,34 +35,10 @@ def open_project(age: str, name: str, python: str, scratch: Path) -> Project:
     if not commit:
         raise SideError(age, f"{name} is neither a folder nor a revision of a git repository here. Check the name.")
     root = scratch / age
+    folder = root / git("rev-parse", "--show-prefix")
     try:
-        _write_out(commit, root)
+        write_out(commit, root, Path(os.path.normpath(folder / study)))
     except subprocess.CalledProcessError as error:
-        raise SideError(age, f"git cannot write out {name}: {error.stderr.strip()}") from error
-    return Project(age, name, root, root / _git("rev-parse", "--show-prefix"), python, commit)
-
-
-def working_tree() -> Path:
-    return Path(_git("rev-parse", "--show-toplevel"))
-
-
-def _write_out(commit: str, root: Path) -> None:
-    """With a link to each file that git does not track, such as a checkpoint, since both sides need those."""
-    top, index = working_tree(), {"GIT_INDEX_FILE": f"{root}.index"}
-    root.mkdir()
-    _git("-C", top, "read-tree", commit, environment=index)
-    _git("-C", top, "checkout-index", "--all", f"--prefix={root}/", environment=index)
-    for name in filter(None, _git("-C", top, "ls-files", "-z", "--others", "--directory").split("\0")):
-        link = root / name
-        if link.name != "__pycache__" and not os.path.lexists(link) and not any(map(Path.is_file, link.parents)):
-            link.parent.mkdir(parents=True, exist_ok=True)
-            link.symlink_to(top / name)
-
-
-def _git(*arguments: object, check: bool = True, environment: dict[str, str] | None = None) -> str:
-    if shutil.which("git") is None:
-        return ""
-    command = ["git", "--no-optional-locks", *map(str, arguments)]
-    variables = os.environ | (environment or {})
-    done = subprocess.run(command, capture_output=True, check=check, errors="surrogateescape", env=variables)
-    return done.stdout.strip("\n")
+        remedy = "If a submodule lacks a commit, run `git fetch` in it."
+        raise SideError(age, f"git cannot write out {name}: {error.stderr.strip().rstrip('.')}. {remedy}") from error
+    return Project(age, name, root, folder, python, commit)

@@ -1,7 +1,8 @@
 """How two runs in processes of their own take turns on one device. This is the run's end; `compare` holds the other.
 
 Before each piece of work a run sends a line, `{"place": [...], "alone": true}`, and waits for a line in return.
-Places sort in the order in which a run reaches them. The two ends may be of different releases, so keep to that.
+Places sort in the order in which a run reaches them. If the line says `"optional": true`, the answer may be `SKIP`.
+The two ends may be of different releases, so keep to that.
 """
 
 import json
@@ -11,6 +12,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 VARIABLE = "ICOT_PERF_BATON"  # the file descriptors to read and to write
+SKIP = b"skip\n"
 _POLL_S, _MOST_POLLS = 0.001, 300
 
 
@@ -18,22 +20,29 @@ class Baton:
     def __init__(self, incoming: int, outgoing: int) -> None:
         self._incoming, self._outgoing = os.fdopen(incoming, "rb"), os.fdopen(outgoing, "wb", buffering=0)
 
-    def wait(self, place: Sequence[int], alone: bool = True, **facts: Any) -> None:
-        """Until this run may work on: `alone`, or else beside the other run's untimed work."""
+    def wait(self, place: Sequence[int], alone: bool = True, **facts: Any) -> bool:
+        """Until this run may go on: `alone`, or beside the other run's untimed work. False means to skip this work."""
         _until_idle()
         self._outgoing.write(json.dumps({"place": list(place), "alone": alone, **facts}).encode() + b"\n")
-        if not self._incoming.readline():
+        if not (answer := self._incoming.readline()):
             raise KeyboardInterrupt  # `compare` is gone
+        return answer != SKIP
 
 
-def take_baton() -> Callable[..., None]:
+def take_baton() -> Callable[..., Any]:
     """`Baton.wait` if `compare` has started this process, and otherwise `at_once`. No child of this one gets it."""
     descriptors = os.environ.pop(VARIABLE, None)
     return at_once if descriptors is None else Baton(*map(int, descriptors.split(","))).wait
 
 
-def at_once(place: Sequence[int], alone: bool = True, **facts: Any) -> None:
+def at_once(place: Sequence[int], alone: bool = True, **facts: Any) -> bool:
     """A run that has the device to itself waits for nothing."""
+    return True
+
+
+def kind_of(place: Sequence[int]) -> str:
+    """The place of a timed call has six numbers, and that of a probe four."""
+    return {6: "call", 4: "probe"}.get(len(place), "other")
 
 
 def _until_idle() -> None:

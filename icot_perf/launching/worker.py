@@ -17,9 +17,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from typing import IO, Any, Self, TypeVar
 
-import psutil
-
 from icot_perf.errors import InputError, RunError, WorkerError
+from icot_perf.launching.tied import describe_ending, kill_tree
 from icot_perf.text import describe_error
 
 Answer = TypeVar("Answer")
@@ -66,9 +65,7 @@ class Worker:
             _send(request, self._process.stdin)
             answer, error = pickle.loads(pickle.load(self._process.stdout))
         except (EOFError, OSError, pickle.UnpicklingError):
-            code = self._process.wait()
-            ending = f"was ended by signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exited with {code}"
-            raise WorkerError(f"its process {ending}") from None
+            raise WorkerError(f"its process {describe_ending(self._process.wait())}") from None
         if error is not None:
             raise error
         return answer
@@ -79,20 +76,12 @@ def _send(message: bytes, pipe: IO[bytes]) -> None:
     pipe.flush()
 
 
-def kill_tree(pid: int) -> None:
-    """A process, with the compilers that it has started."""
-    with suppress(psutil.NoSuchProcess):
-        process = psutil.Process(pid)
-        for member in [*process.children(recursive=True), process]:
-            with suppress(psutil.NoSuchProcess):
-                member.kill()
-
-
 def _serve() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends this process, and says how to go on
     incoming, outgoing = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
+    os.register_at_fork(after_in_child=outgoing.close)  # a fork would hide this process's death from the parent
     requests: queue.SimpleQueue[bytes] = queue.SimpleQueue()
 
     def listen() -> None:

@@ -10,6 +10,7 @@ from icot_perf import InputError, store
 from icot_perf.compare import compare
 from icot_perf.compare.projects import open_project
 from tests import tiny
+from tests.compare.stand_in import git
 
 STUDY = """
 engines = "hf"
@@ -39,11 +40,6 @@ class Own(Method):
 """
 
 
-def git(*arguments):
-    command = ["git", "-c", "user.name=test", "-c", "user.email=test@example.org", *arguments]
-    return subprocess.run(command, check=True, capture_output=True, text=True).stdout.strip()
-
-
 @pytest.fixture
 def project(tmp_path, monkeypatch):
     """Two commits, a checkpoint that git ignores, and an edit that is not committed."""
@@ -67,14 +63,18 @@ def passes(folder):
 
 
 def test_a_revision_and_a_folder_take_turns_and_the_tree_is_left_alone(project, tmp_path):
+    (project / "bench").mkdir()  # git does not track it
+    (project / "bench" / "study.toml").write_text(STUDY.replace("./", "../").replace("method.py", "../method.py"))
+    (project / "method.py").write_text(METHOD.format(log=str(tmp_path / "calls")) + "# edited")
     before, out = (git("status", "--porcelain", "--ignored"), git("worktree", "list")), tmp_path / "out"
-    found = compare("HEAD~1", ".", measure="study.toml", budget=1, out=out)
+    found = compare("HEAD~1", ".", measure="bench/study.toml", budget=1, out=out)
     assert (passes(out / "old"), passes(out / "new")) == ({3}, {5})
     calls = (tmp_path / "calls").read_text()
     assert min(calls.count("ac"), calls.count("ca")) >= 4
     assert before == (git("status", "--porcelain", "--ignored"), git("worktree", "list"))
     evidence = {finding.kind: finding.evidence for finding in found.findings}
     assert git("rev-parse", "HEAD~1") in evidence["commit"] and "helper" in evidence["code"]
+    assert "the method's file" in evidence["code"]
     assert compare(out / "old", out / "new") == found
 
 

@@ -68,3 +68,12 @@ def test_an_unfinished_run_is_compared_as_far_as_it_got():
     found = compared(run(), run(rounds_done=3))
     assert found.rows[0].latency.examples == 12
     assert any("unfinished" in note for note in found.notes)
+
+
+def test_a_smaller_pair_keeps_its_examples_under_another_template():
+    def side(**fields):
+        runs = (run(asking(lambda i: i, gold="yes", **fields), examples=n, data_sha256=str(n)) for n in (40, 20))
+        return [one._replace(pair=str(number)) for number, one in enumerate(runs)]
+
+    latency = compared(side(), side(template=(5, 6))).rows[0].latency
+    assert (latency.examples, latency.old_processes) == (20, 2)

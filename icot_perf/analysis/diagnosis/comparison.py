@@ -26,7 +26,7 @@ from icot_perf.analysis.diagnosis.significance import (
 from icot_perf.analysis.measurements import Place
 from icot_perf.records.runs import Run
 
-__all__ = ["compare_runs", "is_settled"]
+__all__ = ["compare_runs", "has_a_change_to_explain", "is_settled"]
 
 _PRECEDENCE: tuple[Verdict, ...] = ("regressed", "improved", "inconclusive", "unchanged", "not comparable")
 
@@ -65,6 +65,12 @@ def is_settled(old: Sequence[Run], new: Sequence[Run], margin: float) -> bool:
     verdicts = {change.verdict for change in latency_changes(matches, margin, EARLY_ALPHA) if change}
     accuracy_fell = any(change and change.verdict == "regressed" for change in accuracy_changes(matches))
     return accuracy_fell or "regressed" in verdicts or "inconclusive" not in verdicts
+
+
+def has_a_change_to_explain(old: Sequence[Run], new: Sequence[Run], margin: float) -> bool:
+    """Whether the pairs so far come near a change in latency, so that the next one's phase times may be of use."""
+    changes = latency_changes(match_rows(old, new)[0], margin)
+    return any(change and abs(change.change) > margin / 2 for change in changes)
 
 
 def _names(places: Sequence[Place]) -> dict[Place, str]:

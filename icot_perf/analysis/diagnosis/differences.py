@@ -121,8 +121,9 @@ _ASPECTS = (
 def difference_findings(match: Match, reach: Reach) -> Iterator[Finding]:
     for aspect in _ASPECTS:
         old, new = _values(match.old, aspect), _values(match.new, aspect)
-        # Also where one side's own runs disagree, for those are no repeats of each other.
-        changed = [key for key in old | new if old.get(key) != new.get(key) or len(old[key]) > 1]
+        # Also where one side's own runs disagree, for those are no repeats of each other. Live pairs differ in size.
+        may_vary = aspect.kind == "data" and match.is_paired
+        changed = [key for key in old | new if old.get(key) != new.get(key) or (len(old[key]) > 1 and not may_vary)]
         if changed:
             evidence = "; ".join(f"{key}: {_shown(old.get(key))} → {_shown(new.get(key))}" for key in changed)
             share = _share(aspect.kind, changed, match, reach)

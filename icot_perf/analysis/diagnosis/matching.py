@@ -154,21 +154,28 @@ def _unique(rows: _Rows, keys: dict[Place, list[Hashable]], level: int) -> dict[
 
 def _match(old: Side, new: Side) -> Match:
     reference = max((process.row for process in new.processes), key=lambda row: len(row.samples))
+    starts = {one.row.turn.data_sha256 for one in new.processes if _is_start_of(one.row, reference)}
 
     def aligned(side: Side) -> Side:
-        return Side(side.place, [one._replace(samples=_align(one.row, reference)) for one in side.processes])
+        return Side(side.place, [one._replace(samples=_align(one.row, reference, starts)) for one in side.processes])
 
     return Match(aligned(old), aligned(new))
 
 
-def _align(row: Measurement, reference: Measurement) -> dict[int, Sample]:
-    """The row's samples of the reference's examples, by their index there.
+def _is_start_of(row: Measurement, reference: Measurement) -> bool:
+    """As is a run of the same task with a lower limit."""
+    own, whole = ({(i, one.prompt_ids, one.gold) for i, one in each.samples.items()} for each in (row, reference))
+    return bool(own) and own <= whole
+
+
+def _align(row: Measurement, reference: Measurement, starts: set[str]) -> dict[int, Sample]:
+    """The row's samples of the reference's examples, by their index there. Its data start with those of `starts`.
 
     A sample holds no question. Where the data differ, an example is known by its prompt and answer; or, as another
     template or tokenizer changes every prompt, by its place in two lists whose answers all agree.
     """
     in_place = {example: sample for example, sample in row.samples.items() if example in reference.samples}
-    if row.turn.data_sha256 == reference.turn.data_sha256:
+    if row.turn.data_sha256 in {reference.turn.data_sha256, *starts}:
         return in_place
     indices = {content: sample.example for content, sample in _by_content(reference)}
     if same := {indices[content]: sample for content, sample in _by_content(row) if content in indices}:

@@ -132,7 +132,7 @@ def _spread_of_processes(old: Sequence[float], new: Sequence[float], is_paired: 
 def _spread_of_rounds(match: Match, quantity: _Quantity) -> _Spread | None:
     """The jackknife over rounds, in each of which both sides took the same examples."""
     examples = match.timed_examples
-    cuts = [[side.timed[0].samples[example].round for example in examples] for side in (match.old, match.new)]
+    cuts = [[one.samples[example].round for example in examples] for one in match.old.timed + match.new.timed]
     cut = max(cuts, key=lambda cut: len(set(cut)))
     if (rounds := len(set(cut))) < FEWEST_ROUNDS:
         return None

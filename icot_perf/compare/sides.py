@@ -1,0 +1,135 @@
+"""One run of one side of a live comparison, as a process that is told when to go on, and is not awaited for ever."""
+
+import json
+import os
+import signal
+import subprocess
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from multiprocessing import connection
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+
+from icot_perf import store
+from icot_perf.compare.own_files import OwnFiles
+from icot_perf.compare.projects import Project
+from icot_perf.errors import SideError
+from icot_perf.launching import baton
+from icot_perf.launching.tied import describe_ending, ending_signal, tied_process
+
+_EXIT_S = 10  # after which a process whose run is done is no longer awaited
+
+
+class NoRoomForBoth(Exception):
+    """The sides cannot be on the device at the same time."""
+
+
+class Setting(NamedTuple):
+    """What all runs of a side have in common."""
+
+    project: Project
+    own_files: OwnFiles
+    listing: Path  # of the files that its process opens
+    log: Path
+    patience_s: float  # for any one step
+
+
+class Side:
+    def __init__(
+        self, setting: Setting, folder: Path, process: subprocess.Popen[bytes], incoming: IO[bytes], outgoing: IO[bytes]
+    ) -> None:
+        self._setting, self.folder, self._process = setting, folder, process
+        self._incoming, self._outgoing = incoming, outgoing
+        self._went = time.monotonic()
+        self.request: dict[str, Any] | None = None  # what it is waiting to do; None once it has ended
+        self.memory: tuple[float, float] | None = None  # the bytes that it needs, and those that it found free
+        self.can_skip = False
+        self.steps_s: dict[str, list[float]] = defaultdict(list)  # what each took, by its kind
+
+    def listen(self) -> None:
+        """Until it asks to go on, or has ended."""
+        line = self._next_line()
+        if self.request:
+            self.steps_s[baton.kind_of(self.request["place"])].append(time.monotonic() - self._went)
+        self.request = json.loads(line) if line else None
+        if self.request is None:
+            self._check_opened()
+            self._require_finished()
+        elif "memory" in self.request:
+            self.memory = self.request["memory"]
+            self._setting.own_files.check_modules(self.request["modules"])
+            self._check_opened()
+        else:
+            self.can_skip |= self.request.get("optional", False)
+
+    def go(self, skip: bool = False) -> None:
+        self._went = time.monotonic()
+        with suppress(BrokenPipeError):  # listening shows why
+            self._outgoing.write(baton.SKIP if skip else b"\n")
+
+    def _next_line(self) -> bytes:
+        """Empty once it has ended. Seconds are counted, not read from a clock, so that a suspension is no silence."""
+        silent_s, stamp = 0, None
+        while self._process.poll() is None:
+            if connection.wait([self._incoming.fileno()], 1):
+                if (line := self._incoming.readline()).endswith(b"\n"):
+                    return line
+                with suppress(subprocess.TimeoutExpired):
+                    self._process.wait(1)
+            before, stamp = stamp, self._stamp()
+            silent_s = silent_s + 1 if stamp == before else 1
+            if silent_s >= min(_EXIT_S, self._setting.patience_s) and store.is_done(self.folder):
+                break
+            if silent_s >= self._setting.patience_s and self._process.poll() is None:
+                raise self._hangs(silent_s)
+        return b""
+
+    def _stamp(self) -> int | None:
+        """A run that takes no turns shows its progress only by storing a round."""
+        with suppress(FileNotFoundError):
+            return (self.folder / store.MANIFEST).stat().st_mtime_ns
+        return None
+
+    def _hangs(self, silent_s: int) -> SideError:
+        self._process.send_signal(signal.SIGUSR1)
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(_EXIT_S)
+        return self._setting.project.fault(
+            f"hangs: it finished no step in {silent_s} s, and was ended. {self._setting.log} shows where it was. "
+            "If it is only slow, raise --budget."
+        )
+
+    def _check_opened(self) -> None:
+        self._setting.own_files.check_opened(os.fsdecode(self._setting.listing.read_bytes()).split("\0"))
+
+    def _require_finished(self) -> None:
+        """A row that failed is a result. A run that did not finish is none."""
+        if (manifest := store.find_manifest(self.folder)) and manifest.finished:
+            return
+        said, status = self._setting.log.read_text(errors="replace").strip(), self._process.wait()
+        if "busy or unavailable" in said and self.memory is None:
+            raise NoRoomForBoth("the card admits one process at a time")
+        how = f"Its process {describe_ending(status)}."
+        if not ending_signal(status) and "\nerror: " in f"\n{said}":
+            how = f"\n{said}".rpartition("\nerror: ")[2]
+        elif status == 1 and "Traceback (most recent call last)" in said:
+            how = said.rpartition("\n")[2]
+        raise self._setting.project.fault(f"failed: {how} (See {self._setting.log}.)")
+
+
+@contextmanager
+def start_side(setting: Setting, command: Sequence[str], folder: Path, with_baton: bool) -> Iterator[Side]:
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    setting.listing.write_bytes(b"")
+    (from_side, its_out), (its_in, to_side) = os.pipe(), os.pipe()
+    variables = {"PWD": str(setting.project.folder)} | ({baton.VARIABLE: f"{its_in},{its_out}"} if with_baton else {})
+    with ExitStack() as stack:
+        incoming = stack.enter_context(os.fdopen(from_side, "rb"))
+        outgoing = stack.enter_context(os.fdopen(to_side, "wb", buffering=0))
+        with setting.log.open("wb") as log, os.fdopen(its_in, "rb"), os.fdopen(its_out, "wb"):
+            streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.DEVNULL, "stderr": log}
+            place = {"cwd": setting.project.folder, "env": os.environ | variables}
+            process = stack.enter_context(tied_process(command, pass_fds=(its_in, its_out), **streams, **place))
+        yield Side(setting, folder, process, incoming, outgoing)

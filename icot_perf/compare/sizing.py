@@ -1,0 +1,78 @@
+"""How many examples a pair takes. Processes differ, so many small pairs tell more than a few large ones."""
+
+import time
+from bisect import bisect_left
+from collections.abc import Sequence
+from statistics import fmean
+from typing import NamedTuple
+
+from icot_perf import store
+from icot_perf.compare.sides import Side
+from icot_perf.records.runs import Manifest
+
+WANTED_PAIRS, FEWEST_EXAMPLES = 10, 20
+_PACE_CALLS = 10  # that a side must have made for its pace to count
+
+
+class TooLong(Exception):
+    """The first pair should start again with fewer examples."""
+
+    def __init__(self, limit: int) -> None:
+        super().__init__(limit)
+        self.limit = limit
+
+
+class Cost(NamedTuple):
+    """Of a pair."""
+
+    fixed_s: float  # to start, load, warm up and end
+    call_s: float  # the mean of a timed call, with its priming
+    manifests: Sequence[Manifest]  # of both sides
+
+    def calls_s(self, limit: int | None = None) -> float:
+        turns = [turn for manifest in self.manifests for turn in manifest.turns]
+        return self.call_s * sum(min(turn.examples, limit or turn.examples) * len(turn.rows) for turn in turns)
+
+    def limit_within(self, left_s: float, pairs: int) -> int | None:
+        """None for all examples. Below a third of a pair's time, fewer calls would gain hardly any pairs."""
+        most = max(turn.examples for manifest in self.manifests for turn in manifest.turns)
+        calls_s = max(left_s / pairs - self.fixed_s, self.fixed_s / 2)
+        limit = min([bisect_left(range(1, most), calls_s, key=self.calls_s) + 1, *self._ceilings()])
+        limit = max(limit, FEWEST_EXAMPLES)
+        return limit if limit < most and all(limit <= ceiling for ceiling in self._ceilings()) else None
+
+    def _ceilings(self) -> list[int]:
+        """--limit replaces a task's own limit, and must not add examples that the study left out."""
+        studies = [manifest.study for manifest in self.manifests]
+        stated = [group.limit or study.settings.limit for study in studies for group in study.groups]
+        generated = [turn.examples for manifest in self.manifests for turn in manifest.turns if turn.generated]
+        return [*filter(None, stated), *generated]
+
+
+def cost_of(sides: Sequence[Side], took_s: float) -> Cost | None:
+    """From a pair so far. None without calls to go by, as from the first release. One side may stand for both."""
+    if not (calls := [seconds for side in sides for seconds in side.steps_s["call"]]):
+        return None
+    probes_s = sum(seconds for side in sides for seconds in side.steps_s["probe"])
+    manifests = [store.read_manifest(side.folder) for side in sides if side.memory]
+    both = 2 // len(manifests)
+    return Cost(both * (took_s - sum(calls) - probes_s), fmean(calls), manifests * both)
+
+
+class FirstPair:
+    """It takes all examples, so that all are scored, unless that would leave too little time for other pairs."""
+
+    def __init__(self, deadline: float) -> None:
+        self._started, self._deadline, self._next_look = time.monotonic(), deadline, _PACE_CALLS
+
+    def watch(self, sides: Sequence[Side]) -> None:
+        if (made := sum(len(side.steps_s["call"]) for side in sides)) < self._next_look * len(sides):
+            return
+        self._next_look *= 2
+        now = time.monotonic()
+        if (cost := cost_of(sides, now - self._started)) is None:
+            return
+        rest_s, left_s = cost.calls_s() - made * cost.call_s, self._deadline - now
+        limit = cost.limit_within(left_s, pairs=3)  # accuracy rests on this pair, so it keeps a third of the time
+        if limit and rest_s > max(left_s / 2, 2 * (cost.fixed_s + cost.calls_s(limit))):
+            raise TooLong(limit)

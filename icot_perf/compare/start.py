@@ -1,0 +1,70 @@
+"""What a side's Python runs: `profile`, of whichever release the side has, with a list kept of the files that it opens.
+
+It is run by its path, so it imports nothing of this release.
+"""
+
+import atexit
+import faulthandler
+import gc
+import importlib
+import importlib.util
+import json
+import os
+import runpy
+import signal
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+
+def _list_opened_files(listing: str) -> None:
+    """Each path is written at once, and ends in a null byte."""
+    descriptor, seen = os.open(listing, os.O_WRONLY | os.O_APPEND), set()
+
+    def note(event: str, arguments: tuple[Any, ...]) -> None:
+        if event == "open" and not arguments[2] & os.O_WRONLY:
+            given = arguments[0]
+        elif event in ("import", "ctypes.dlopen"):  # these name a compiled library
+            given = arguments[event == "import"]
+        else:
+            return
+        with suppress(TypeError, ValueError, OSError):  # it may be a descriptor, or nothing
+            path = str(Path(os.fsdecode(given)).absolute())
+            if path not in seen:
+                seen.add(path)
+                os.write(descriptor, os.fsencode(_source_of(path)) + b"\0")
+
+    sys.addaudithook(note)
+
+
+def _source_of(path: str) -> str:
+    with suppress(ValueError):
+        return importlib.util.source_from_cache(path) if path.endswith(".pyc") else path
+    return path
+
+
+def _keep_bytecode(folder: str) -> None:
+    """None goes into the project. Libraries installed without any, as by uv, would be compiled again in every pair."""
+    torch = importlib.util.find_spec("torch")
+    sys.dont_write_bytecode = not (torch and torch.cached) or Path(torch.cached).exists()
+    if not sys.dont_write_bytecode:
+        sys.pycache_prefix = folder
+
+
+def _main() -> None:
+    given = json.loads(sys.argv.pop(1))
+    sys.path[:] = [*given["first"], *sys.path, given["last"]]
+    faulthandler.enable()
+    faulthandler.register(signal.SIGUSR1, chain=True)  # shows where a side hangs, and ends it
+    _keep_bytecode(given["bytecode"])
+    if given["listing"] is None:  # the question is only whether this release can take turns
+        importlib.import_module("icot_perf.launching.baton")
+        return
+    _list_opened_files(given["listing"])
+    atexit.register(gc.freeze)  # or Python searches torch's millions of objects for garbage as it exits
+    runpy.run_module("icot_perf.profile", run_name="__main__")
+
+
+if __name__ == "__main__":
+    _main()
