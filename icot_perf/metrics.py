@@ -3,7 +3,7 @@
 import copy
 import os
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -24,13 +24,32 @@ def compute_metrics(
     A model is a path, a hub id, or a module in memory. `options` are those of `profile`; the run folder is
     kept only if `out` is among them. The result also has `speed_interval`, and `notes`: read them before you quote it.
     """
+    from icot_perf.switches import run_switches  # imports torch
+
+    # A generator may run the caller's model, and so needs the caller's switches.
+    predictions, golds = (list(one) if isinstance(one, Iterator) else one for one in (predictions, golds))
+    with run_switches((model, baseline_model)):
+        return _compute(predictions, golds, model, baseline_model, task, options)
+
+
+def _compute(
+    predictions: Iterable[object],
+    golds: Iterable[object],
+    model: Any,
+    baseline_model: Any,
+    task: str | os.PathLike[str],
+    options: dict[str, Any],
+) -> dict[str, Any]:
     from icot_perf.commands import notify
     from icot_perf.methods import find_method
     from icot_perf.profile import profile
+    from icot_perf.store import TRACEBACKS
     from icot_perf.tasks.predictions import score_outputs
 
     if baseline_model is None:
         raise InputError("baseline_model is None. Give the No-CoT model that speed is divided by.")
+    if options.get("dry_run"):
+        raise InputError("compute_metrics always measures. Give dry_run to profile.")
     if not isinstance(engines := options.get("engines") or "auto", str) and len(set(engines)) > 1:
         raise InputError("compute_metrics gives one speed. Name one engine, or use profile for several.")
     method = find_method(options.get("method") or "icot-si")
@@ -50,8 +69,11 @@ def compute_metrics(
                 pair[key] = _merged(value)
         arguments: dict[str, Any] = options | pair | {"out": options.get("out") or Path(scratch, "run")}
         report = profile(task=task, **arguments)
-    if failed := next((row for row in report.rows if row.failure), None):
-        raise RunError(f"The {failed.label} could not be measured. {failed.failure}")
+        # The model comes last, and its failure ends the baseline's rounds too.
+        if failed := next((row for row in reversed(report.rows) if row.failure), None):
+            error = RunError(f"The {failed.label} could not be measured. {failed.failure}")
+            error.add_note(Path(arguments["out"], TRACEBACKS).read_text("utf-8"))  # the folder may be about to go
+            raise error
     row = next(row for row in report.rows if row.label == "model")
     notes += tuple(note.text for note in row.notes)
     for note in notes:

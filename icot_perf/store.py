@@ -6,6 +6,7 @@ count, so a run that dies at any moment still opens, at its last whole round.
 
 import os
 import platform
+import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import islice
@@ -24,7 +25,7 @@ from icot_perf.records.runs import Checksums, Manifest, Reading, Run, Sample, Tu
 from icot_perf.records.study import Study
 
 MANIFEST, SAMPLES, READINGS = "run.json", "samples.jsonl", "gpu.jsonl"
-JOBS = "jobs.json"
+JOBS, TRACEBACKS = "jobs.json", "tracebacks.txt"
 _LOCK, _HOLDER, _DRAFT = ".lock", ".holder", ".draft"
 
 Stored = TypeVar("Stored", bound=Record)
@@ -165,13 +166,19 @@ def _locked(folder: Path, own_file: str) -> Iterator[None]:
 
 
 def _require_unused(folder: Path) -> None:
-    """Only hidden files may be there, and the empty ones of a run that died before its first manifest."""
+    """Only hidden files may be there, and what a run leaves that died before its first manifest."""
     for name, how in ((JOBS, "with"), (MANIFEST, "without")):
         if (folder / name).exists():
             raise InputError(f"{folder} was started {how} --launcher slurm. Do the same again, or give another --out.")
-    for path in sorted(folder.iterdir()):
+    for path in sorted({*folder.iterdir()} - {folder / TRACEBACKS}):
         if not path.name.startswith(".") and not (path.name in (SAMPLES, READINGS) and path.stat().st_size == 0):
             raise InputError(f"{folder} holds {path.name} and is not a run folder. Give --out a new folder.")
+
+
+def add_traceback(folder: Path, heading: str, error: BaseException) -> None:
+    with writing_to(folder):
+        text = f"{heading}\n\n{''.join(traceback.format_exception(error))}\n"
+        _write(folder / TRACEBACKS, "ab", text.encode(errors="backslashreplace"))
 
 
 def write_jobs(folder: Path, jobs: Jobs) -> None:

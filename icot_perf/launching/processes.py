@@ -47,7 +47,7 @@ def _check_folder(folder: Path, study: Study) -> None:
     except OSError as error:
         raise InputError(f"{folder} cannot be used for runs: {error.strerror}. Give another --out.") from error
     for entry in entries:
-        if not entry.name.startswith(_PREFIX):
+        if not entry.name.startswith(_PREFIX) and entry.name != store.TRACEBACKS:
             raise InputError(f"{folder} holds {entry.name}, which --processes did not write. Give --out a new folder.")
         if (stored := store.find_manifest(entry)) and stored.study != as_stored(study, stored.study):
             raise InputError(f"{entry} holds a run of another study. Restore its settings, or give another --out.")

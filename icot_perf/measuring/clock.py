@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 
 from icot_perf.engines.runner import Request, Runner, collector_paused
+from icot_perf.switches import seed_python_and_numpy
 
 
 class Call(NamedTuple):
@@ -28,6 +29,7 @@ def time_calls(runner: Runner, requests: Iterable[Request]) -> list[Call]:
 
 
 def _time_call(runner: Runner, request: Request) -> Call:
+    seed_python_and_numpy(request.seed)
     start = perf_counter_ns()
     tokens = runner.generate(request)
     latency_ns = perf_counter_ns() - start

@@ -4,11 +4,13 @@ import errno
 
 import torch
 
+from icot_perf.blame import located
 from icot_perf.engines import ENGINES
 from icot_perf.errors import ChangedError, InputError, ParityError, RunError
 from icot_perf.machine.device import is_lost
 from icot_perf.measuring.reference import Reference
 from icot_perf.planning.turns import PlannedRow
+from icot_perf.store import TRACEBACKS
 from icot_perf.text import describe_error
 
 _TRIED_TOKENS = 24
@@ -39,16 +41,23 @@ def is_engines_fault(error: Exception, row: PlannedRow, device: torch.device) ->
     return True
 
 
-def is_disk_full(error: Exception) -> bool:
+def is_disk_full(error: BaseException) -> bool:
     """That can be a compiler's cache."""
     return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
 
 
-def explain(error: Exception) -> str:
+def failure_of(row: PlannedRow, error: BaseException) -> str:
+    """What the run stores. Where the row has a user's code, it says where in that."""
+    if not row.prepared.runs_own_code:
+        return explain(error)
+    return f"{located(explain(error), error).rstrip('.')}. The run folder's {TRACEBACKS} has the traceback."
+
+
+def explain(error: BaseException) -> str:
     if _is_out_of_memory(error):
         return "It ran out of memory. Free some, use a smaller --dtype, or give --memory-gb to measure rows in turns."
     return str(error) if isinstance(error, InputError | RunError) else describe_error(error)
 
 
-def _is_out_of_memory(error: Exception) -> bool:
+def _is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)

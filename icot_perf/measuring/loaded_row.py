@@ -14,7 +14,6 @@ from icot_perf.measuring import probes
 from icot_perf.measuring.clock import time_calls
 from icot_perf.measuring.parity import Output, check_parity, record_output
 from icot_perf.methods.method import Model, Prompt
-from icot_perf.models.checkpoint import Checkpoint
 from icot_perf.planning.engines import engine_for
 from icot_perf.planning.turns import PlannedRow
 from icot_perf.records.runs import Parity, Phases
@@ -26,24 +25,31 @@ GATE_EXAMPLES, GATE_TOKENS = 3, 24
 CLOSING_EXAMPLES = 8
 _STEPPING_SHARE = {4: 0.003, 2: 0.08}  # of the largest logit, by the dtype's bytes: well above what rounding gives
 
-Weights = tuple[list[Any], dict[str, torch.Tensor]]  # the networks, and the method's own
-SharedWeights = dict[tuple[object, str], Weights]  # by the checkpoint's identity and the engine
+SharedWeights = dict[object, list[Any]]  # the loaded networks, by a planned row's `weights_key`
 Item = TypeVar("Item")
 
 
 class LoadedRow:
     def __init__(self, planned: PlannedRow, device: torch.device, shared: SharedWeights) -> None:
-        """Load, compile and capture. Rows with the same weights take one copy of them, through `shared`."""
+        """Load, compile and capture. Rows may share their networks, but never the tensors that a method is handed."""
         started = time.monotonic()
         self.prepared, self._dtype, self._device = planned.prepared, planned.torch_dtype, device
         self.engine = engine_for(planned.choice, device)
         self._name = f"{planned.prepared.name} on {planned.choice.taken}"
         checkpoint = planned.prepared.checkpoint
-        if (key := (checkpoint.identity, planned.engine)) not in shared:
-            shared[key] = self._load(checkpoint)
-        self._weights = shared[key]
+        with checkpoint.provenance.unchanged():
+            if planned.weights_key not in shared:
+                checkpoint.require_finite(self._dtype)
+                shared[planned.weights_key] = [self.engine.load(one, self._dtype) for one in checkpoint.networks]
+            extras = {name: one.read().to(device, self._dtype, copy=True) for name, one in checkpoint.extras.items()}
+        self._weights = shared[planned.weights_key], extras
         self.runner = self._runner(self.prepared.workload())
         self.setup_s = time.monotonic() - started
+
+    @property
+    def modules(self) -> list[torch.nn.Module]:
+        """Those that it runs, if its engine runs any."""
+        return [network for network in self._weights[0] if isinstance(network, torch.nn.Module)]
 
     def warm_up(self, every_length: bool = True) -> None:
         if self.engine.interpreted:
@@ -153,14 +159,6 @@ class LoadedRow:
             return output
         request = self.prepared.requests[output.example]._replace(max_new_tokens=1)
         return output._replace(thoughts=record_output(self.runner, output.example, request).thoughts)
-
-    def _load(self, checkpoint: Checkpoint) -> Weights:
-        with checkpoint.provenance.unchanged():
-            checkpoint.require_finite(self._dtype)
-            extras = {
-                name: one.read().to(self._device, self._dtype, copy=True) for name, one in checkpoint.extras.items()
-            }
-            return [self.engine.load(network, self._dtype) for network in checkpoint.networks], extras
 
     def _runner(self, workload: Workload) -> Runner:
         return self.engine.runner(*self._weights, workload)

@@ -21,6 +21,7 @@ from icot_perf.errors import ParityError
 from icot_perf.measuring.reference import Reference
 from icot_perf.planning.rows import PreparedRow
 from icot_perf.records.runs import Parity
+from icot_perf.switches import seed_python_and_numpy
 
 _FLOAT32_SHARE = 1e-4
 
@@ -52,6 +53,7 @@ def record_output(runner: Runner, example: int, request: Request, with_logits: b
         if with_logits:
             rows.append(runner.logits().clone())
 
+    seed_python_and_numpy(request.seed)
     with runner.observed_by(keep_logits), runner.recording_thoughts() as thoughts:
         tokens = runner.generate(request)
     runner.settle()

@@ -14,6 +14,7 @@ from torch.profiler import ProfilerActivity, record_function
 
 from icot_perf import store
 from icot_perf.analysis import trace_events
+from icot_perf.blame import is_failure, located
 from icot_perf.commands import notify
 from icot_perf.engines import ENGINES
 from icot_perf.engines.runner import Request, Runner
@@ -26,6 +27,7 @@ from icot_perf.models.packing import pack
 from icot_perf.planning.plan import RunPlan
 from icot_perf.planning.turns import PlannedRow
 from icot_perf.records.runs import RowRecord, Trace
+from icot_perf.switches import switches_put_back
 from icot_perf.text import describe_error
 
 TRACE_EXAMPLES, TRACE_TOKENS = 4, 16  # an eager step is a thousand events or more
@@ -48,7 +50,9 @@ def add_traces(plan: RunPlan, writer: store.RunWriter, device: torch.device) -> 
             if record.awaits_trace:
                 notify(f"Tracing {record.label} on {record.engine}")
                 name = re.sub(r"[^A-Za-z0-9]+", "-", f"{index}-{place}-{record.label[:40]}-{record.engine}")
-                traced = _with_trace(record, planned, device, writer.folder / _FOLDER / f"{name}.json.gz", bandwidth)
+                path = writer.folder / _FOLDER / f"{name}.json.gz"
+                with switches_put_back():
+                    traced = _with_trace(record, planned, device, path, bandwidth)
                 writer.commit(writer.manifest.with_turn(index, writer.manifest.turns[index].with_row(place, traced)))
                 gc.collect()
     _traced.append(writer.folder)
@@ -73,8 +77,11 @@ def _with_trace(
         )
         prefills = _record(row.prefill_only(requests), requests, False, device, path, tokens=1) if hidden else None
         trace = _record(row.runner, requests, hidden, device, path, TRACE_TOKENS)
-    except (OSError, RuntimeError, MemoryError, ValueError) as error:  # the timed rounds stand without a trace
-        return replace(record, trace_unavailable=describe_error(error))
+    except BaseException as error:  # the timed rounds stand without a trace
+        if not is_failure(error):
+            raise
+        reason = located(describe_error(error), error) if planned.prepared.runs_own_code else describe_error(error)
+        return replace(record, trace_unavailable=reason)
     if trace is None:
         path.unlink()
         hint = "; CUPTI may be missing, in use by another tool, or not permitted" if device.type == "cuda" else ""

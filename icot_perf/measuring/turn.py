@@ -9,12 +9,14 @@ from msgspec.structs import replace
 from icot_perf import store
 from icot_perf.analysis.schedule import round_examples
 from icot_perf.analysis.validity import round_faults
+from icot_perf.blame import is_failure
 from icot_perf.commands import notify
 from icot_perf.engines.runner import collector_paused
 from icot_perf.errors import ChangedError, ParityError, RunError
 from icot_perf.machine.device import Device, is_lost
 from icot_perf.measuring.clock import Call, time_calls
-from icot_perf.measuring.failures import EngineFailure, explain, is_disk_full, is_engines_fault
+from icot_perf.measuring.failures import EngineFailure, explain, failure_of, is_disk_full, is_engines_fault
+from icot_perf.measuring.fence import Fence, replaced_code
 from icot_perf.measuring.loaded_row import LoadedRow, SharedWeights
 from icot_perf.measuring.parity import Output
 from icot_perf.measuring.probes import PHASE_CALLS
@@ -22,6 +24,7 @@ from icot_perf.measuring.progress import Progress
 from icot_perf.measuring.rounds import Block, blocks
 from icot_perf.measuring.samples import Place, make_sample
 from icot_perf.planning.engines import advice
+from icot_perf.planning.rows import PreparedRow
 from icot_perf.planning.turns import TurnPlan
 from icot_perf.records.runs import Reading, RowRecord, Sample
 
@@ -29,10 +32,11 @@ from icot_perf.records.runs import Reading, RowRecord, Sample
 # stages, and more numbers. The other side may be of another release, so their order must stay.
 LOAD, GATE, ROUNDS, PHASES = range(4)
 Wait = Callable[..., None]  # (place, alone=True)
+_UNNEEDED = "It was not measured to the end, because every row that it is the baseline of has failed."
 
 
 class LoadedTurn:
-    """Rows are known by their index in the turn. One that fails is given up, and the others go on."""
+    """Rows are known by their index in the turn. One that fails is given up, and so is a baseline that none needs."""
 
     def __init__(
         self,
@@ -49,6 +53,7 @@ class LoadedTurn:
         self._settings = writer.manifest.study.settings
         self._turn = writer.manifest.turns[index]
         self._live: dict[int, LoadedRow] = {}
+        self._fences = [Fence(planned.prepared) for planned in plan.rows]
         self._outputs: dict[tuple[str, str], list[Output]] = {}
         if self._turn.rounds_done:
             self._remember([sample for sample in store.read_run(writer.folder).samples if sample.turn == index])
@@ -56,12 +61,19 @@ class LoadedTurn:
     def load(self) -> None:
         self._wait(LOAD, alone=self._device.torch.type != "cpu")  # on a card, compiling also times kernels
         shared: SharedWeights = {}
-        for position, (planned, record) in enumerate(zip(self._plan.rows, self._turn.rows, strict=True)):
-            if record.failure is None:
+        for position, planned in enumerate(self._plan.rows):
+            self._drop_lone_baselines()
+            if (record := self._turn.rows[position]).failure is None:
                 self._stage(f"preparing {record.label} on {record.engine}")
                 with self._setting_up(position):
                     self._live[position] = row = LoadedRow(planned, self._device.torch, shared)
                     self._update(position, replace(record, setup_s=row.setup_s, primed=row.is_primed))
+        modules = [module for row in self._live.values() for module in row.modules]
+        for position, row in self._each_live():
+            with self._setting_up(position):
+                for notice in replaced_code(row.prepared, self._others(position), row.modules):
+                    self._note(position, notice)
+            self._fences[position] = Fence(row.prepared, self._others(position), modules)
 
     def gate(self) -> None:
         self._wait(GATE)
@@ -78,6 +90,7 @@ class LoadedTurn:
         for position, row in self._each_live():
             with self._giving_up(position):
                 row.warm_up()
+            self._fences[position].check_weights()
         for number, examples in enumerate(round_examples(self._turn.examples, self._settings.rounds)):
             if number >= self._turn.rounds_done and self._live:
                 self._round(number, examples)
@@ -97,6 +110,7 @@ class LoadedTurn:
                     record = replace(record, joules_per_example=joules, joules_unavailable=why_not)
                     record = replace(record, peak_memory_bytes=row.peak_memory(timed))
                 self._update(position, replace(record, parity_after=row.closing_parity(timed)))
+        self._check_weights()
 
     def finish(self) -> None:
         self._turn = replace(self._turn, finished=True)
@@ -104,8 +118,17 @@ class LoadedTurn:
 
     def _each_live(self) -> Iterator[tuple[int, LoadedRow]]:
         for position, row in list(self._live.items()):
-            self._working_on(position)
-            yield position, row
+            if position in self._live:
+                self._working_on(position)
+                yield position, row
+
+    def _others(self, position: int) -> list[PreparedRow]:
+        return [row.prepared for other, row in enumerate(self._plan.rows) if other != position]
+
+    def _check_weights(self) -> None:
+        """Those of rows that were given up too, since the others may run on the same."""
+        for fence in self._fences:
+            fence.check_weights()
 
     def _working_on(self, position: int) -> None:
         record = self._turn.rows[position]
@@ -127,10 +150,11 @@ class LoadedTurn:
             self._stage(f"round {number + 1} of {self._turn.rounds}")
             samples, latest = self._attempt(number, attempt, examples)
             readings += latest
-            if not (faults := round_faults(latest, self._settings.clock_tolerance)):
+            if not (self._live and (faults := round_faults(latest, self._settings.clock_tolerance))):
                 break
             verdict = "measuring it again" if attempt < self._settings.retries else "it is left out of Speed"
             notify(f"Round {number + 1}: {'; '.join(faults)}; {verdict}.")
+        self._check_weights()
         self._turn = replace(self._turn, rounds_done=number + 1)
         self._commit(samples, readings)
         self._remember(samples)
@@ -192,22 +216,44 @@ class LoadedTurn:
     @contextmanager
     def _giving_up(self, position: int) -> Iterator[None]:
         try:
-            yield
+            with self._fences[position].standing(partial(self._note, position)):
+                yield
         except (ParityError, ChangedError, EngineFailure):
             raise
-        except Exception as error:  # whatever it is, the other rows are worth having
-            network = self._plan.rows[position].prepared.checkpoint.network
-            if network.module is not None and network.own_code:  # the caller's own code, and the caller's to debug
+        except BaseException as error:  # whatever it is, the other rows are worth having
+            if not is_failure(error):
                 raise
-            self._live.pop(position, None)
-            if is_disk_full(error):
-                raise RunError(f"A disk is full: {error}. Make room. {self._way_on()}") from error
-            self._update(position, replace(self._turn.rows[position], failure=explain(error)))
-            notify(f"warning: {self._turn.rows[position].label!r} is given up. {explain(error)}")
-            if is_lost(self._device.torch):
-                self._commit()  # so that the next process leaves this row out
-                found = f"{self._turn.rows[position].label!r} failed, and took the device with it"
-                raise RunError(f"{found}. {explain(error)} {self._way_on()}") from error
+            self._give_up(position, error)
+
+    def _give_up(self, position: int, error: BaseException) -> None:
+        planned, record = self._plan.rows[position], self._turn.rows[position]
+        self._live.pop(position, None)
+        if is_disk_full(error):
+            raise RunError(f"A disk is full: {error}. Make room. {self._way_on()}") from error
+        store.add_traceback(self._writer.folder, f"{planned.prepared.name} failed on {record.engine}.", error)
+        network = planned.prepared.checkpoint.network
+        if network.module is not None and network.own_code and isinstance(error, Exception):
+            raise error  # the caller's own code, and the caller's to debug
+        self._update(position, replace(record, failure=(failure := failure_of(planned, error))))
+        notify(f"warning: {record.label!r} is given up. {failure}")
+        if is_lost(self._device.torch):
+            self._commit()  # so that the next process leaves this row out
+            found = f"{record.label!r} failed, and took the device with it"
+            raise RunError(f"{found}. {failure} {self._way_on()}") from error
+        self._drop_lone_baselines()
+
+    def _drop_lone_baselines(self) -> None:
+        """They are kept if their rounds are over, and if the turn never had another row."""
+        turn = self._turn
+        others = [record for record in turn.rows if record.label != turn.baseline]
+        if others and all(record.failure for record in others) and turn.rounds_done < turn.rounds:
+            self._live.clear()
+            for position, record in enumerate(turn.rows):
+                self._update(position, replace(record, failure=record.failure or _UNNEEDED))
+
+    def _note(self, position: int, notice: str) -> None:
+        if notice not in (record := self._turn.rows[position]).notices:
+            self._update(position, replace(record, notices=(*record.notices, notice)))
 
     def _way_on(self) -> str:
         return f"Every whole round is kept: the same command with --out {self._writer.folder} goes on."

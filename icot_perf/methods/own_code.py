@@ -24,6 +24,10 @@ class OwnCode(NamedTuple):
     module_sha256s: dict[str, str] = {}  # noqa: RUF012 (it is never changed)
 
 
+def is_own_method(kind: type) -> bool:
+    return not kind.__module__.startswith("icot_perf.")
+
+
 def hash_own_code(method: str) -> OwnCode:
     """Call it once the method has been imported. Installed libraries are left out."""
     if not (home := method.rpartition(":")[0]):

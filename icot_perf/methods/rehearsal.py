@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from icot_perf.blame import blamed, is_failure
 from icot_perf.errors import InputError
 from icot_perf.methods.method import Edit, Method, Model, Prompt, has_own_loop
 from icot_perf.models.checkpoint import Checkpoint
@@ -92,16 +93,17 @@ def _rehearse(method: Method, checkpoint: Checkpoint, prompt_length: int) -> Foo
             method.think(Model(decoders, extras), Prompt(ids, length))
         if (extra_positions := decoders[-1].extra_positions) is None:
             raise ValueError("it makes no prefill")
-    except InputError:
-        raise
-    except Exception as error:  # the user's code
+    except BaseException as error:  # the user's code
+        if isinstance(error, InputError) or not is_failure(error):
+            raise
         reads = any(
             word in str(error).lower() for word in ("meta tensor", "meta device", "data-independent", "data-dep")
         )
-        raise InputError(
+        raise blamed(
             f"think() of the method {method.row.method} failed on tensors without values ({type(error).__name__}: "
             f"{error})."
             + " It reads a value on the host (.item(), .tolist(), if), so add the line `adaptive = True` to its class."
-            * reads
+            * reads,
+            error,
         ) from error
     return Footprint(sum(decoder.passes for decoder in decoders) - 1, extra_positions, draws.drew)

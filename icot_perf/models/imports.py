@@ -3,22 +3,23 @@
 import hashlib
 import importlib
 import sys
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from icot_perf.blame import blaming
 from icot_perf.errors import InputError
+from icot_perf.switches import run_switches, switches_put_back, warn_once
 
 FILE_MODULES = "icot_perf_file_"  # how the module of a named file starts
 
 
 def import_class(name: str, base: type, base_name: str, what: str) -> Any:
     home, _, attribute = name.rpartition(":")
-    try:
+    with blaming(f"The {what} {name} cannot be imported"), run_switches(), switches_put_back(partial(warn_once, home)):
         module = _run_file(Path(home)) if home.endswith(".py") else importlib.import_module(home)
         found = getattr(module, attribute, None)
-    except Exception as error:  # the user's code
-        raise InputError(f"The {what} {name} cannot be imported: {type(error).__name__}: {error}") from error
     if not (isinstance(found, type) and issubclass(found, base)):
         raise InputError(f"{home} has no subclass of {base_name} named {attribute}. Check the name.")
     return found

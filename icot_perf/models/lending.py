@@ -1,24 +1,16 @@
-"""Running the user's module in place, and giving it and the random generators back as they were."""
+"""Running the user's module in place, and giving it back as it was."""
 
-import random
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import Module, Parameter
 
 
 @contextmanager
-def lent(modules: Sequence[Module], device: torch.device) -> Iterator[None]:
-    """The caller may be in the middle of a training step, so its autocast and its modes are set aside too."""
+def lent(modules: Sequence[Module]) -> Iterator[None]:
     with ExitStack() as stack:
-        stack.enter_context(torch.random.fork_rng([device] if device.type == "cuda" else []))
-        stack.callback(random.setstate, random.getstate())
-        stack.callback(np.random.set_state, np.random.get_state())
-        stack.enter_context(torch.inference_mode(False))
-        stack.enter_context(torch.autocast(device.type, enabled=False))
         for part in {part for module in modules for part in module.modules()}:
             stack.callback(setattr, part, "training", part.training)
             stack.callback(part._parameters.update, dict(part._parameters))

@@ -1,7 +1,7 @@
 """Finding what a module does beyond transformers' stock model, which is all that the fast engines compute."""
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -27,14 +27,16 @@ def first_own_part(module: Module) -> str | None:
 
 
 def hooks(module: Module) -> Iterator[str]:
-    """transformers' own hooks only record outputs, or mark them for gradients."""
     everywhere = torch.nn.modules.module._global_forward_hooks, torch.nn.modules.module._global_forward_pre_hooks
     for name, part in module.named_modules():
-        for hook in (
-            hook for kind in (part._forward_hooks, part._forward_pre_hooks, *everywhere) for hook in kind.values()
-        ):
-            if not _is_the_libraries(hook, [_TRANSFORMERS]):
-                yield f"{name or 'it'} has a hook"
+        if hooks_on(part, *everywhere):
+            yield f"{name or 'it'} has a hook"
+
+
+def hooks_on(part: Module, *others: Mapping[int, Any]) -> list[Any]:
+    """Without transformers' own, which only record outputs, or mark them for gradients."""
+    found = (hook for kind in (part._forward_hooks, part._forward_pre_hooks, *others) for hook in kind.values())
+    return [hook for hook in found if not _is_the_libraries(hook, [_TRANSFORMERS])]
 
 
 def _own_parts(module: Any) -> Iterator[str]:

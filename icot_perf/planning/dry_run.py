@@ -3,11 +3,13 @@
 from collections.abc import Iterator, Sequence
 
 from icot_perf.analysis.schedule import round_examples
+from icot_perf.blame import blaming
 from icot_perf.machine.device import find_device, open_device
+from icot_perf.planning.opening import modules_in
 from icot_perf.planning.plan import choose_for_groups
 from icot_perf.planning.rows import PreparedGroup, prepare
 from icot_perf.planning.turns import PlannedRow, TurnPlan, measure_room, plan_rows, plan_turns
-from icot_perf.records import Record
+from icot_perf.records import Held, Record
 from icot_perf.records.engines import Candidate, EngineChoice
 from icot_perf.records.study import Study
 
@@ -38,9 +40,9 @@ class Preview(Record):
     sbatch: tuple[str, ...] | None = None  # the options of each job, if there are jobs
 
 
-def preview_study(study: Study) -> Preview:
+def preview_study(study: Study, held: Held | None = None) -> Preview:
     """The engines are not tried, so `auto` stands as the first that can run."""
-    target, groups = find_device(study.settings.device), prepare(study)
+    target, groups = find_device(study.settings.device, modules_in(held or {})), prepare(study, held)
     choices = choose_for_groups(groups, study.settings, target, check=None)
     with open_device(target):
         room = measure_room(study.settings, target)
@@ -62,9 +64,9 @@ def _rows(turns: Sequence[TurnPlan], study: Study) -> tuple[RowPreview, ...]:
 def _row(index: int, turn: TurnPlan, planned: PlannedRow, study: Study) -> RowPreview:
     group, examples, prepared = turn.group.group, turn.group.task.examples, planned.prepared
     first, tokenizer = prepared.requests[0], prepared.method.tokenizer
-    text = (
-        prepared.method.prompt_text(examples[0].question) if tokenizer.synthetic else tokenizer.spell(first.prompt_ids)
-    )
+    method = prepared.method
+    with blaming(f"The method {prepared.row.method} fails on {examples[0].place}"):
+        text = method.prompt_text(examples[0].question) if tokenizer.synthetic else tokenizer.spell(first.prompt_ids)
     return RowPreview(
         group=group.label,
         task=group.task,

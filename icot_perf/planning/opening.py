@@ -1,6 +1,8 @@
 """From the names in a study to the things that they name: tasks, methods and checkpoints, each opened once."""
 
+import copy
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -11,12 +13,13 @@ from transformers import PreTrainedModel
 from icot_perf.errors import InputError
 from icot_perf.methods import find_method
 from icot_perf.methods.method import Method, accepted, has_own_loop
-from icot_perf.methods.own_code import OwnCode, hash_class, hash_own_code
+from icot_perf.methods.own_code import OwnCode, hash_class, hash_own_code, is_own_method
 from icot_perf.models.architectures import unsupported
 from icot_perf.models.checkpoint import Checkpoint
 from icot_perf.models.imports import import_class
 from icot_perf.models.in_memory import open_module, unwrapped
 from icot_perf.models.layouts import open_checkpoint
+from icot_perf.models.tokenizer import Tokenizer
 from icot_perf.records import HELD, Held
 from icot_perf.records.study import METHOD_SETTINGS, Group, Row
 from icot_perf.tasks.examples import Example, Task
@@ -30,6 +33,7 @@ class Opener:
         self._held, self._seed, self._trusted = held, seed, trusted
         self._task, self._checkpoint, self._module = cache(self._load_task), cache(open_checkpoint), cache(self._lend)
         self.method, self._model_class = cache(self._find_method), cache(self._find_model_class)
+        self._tokenizers: dict[tuple[str, Checkpoint], Tokenizer] = {}  # by a row's label, for all of its tasks
 
     def task(self, group: Group, limit: int | None) -> Task:
         return self._task(group.source, group.limit or limit, self._seed, group.question, group.answer)
@@ -46,6 +50,16 @@ class Opener:
         return shots
 
     def checkpoint(self, row: Row, kind: type[Method]) -> Checkpoint:
+        """A user's method gets a tokenizer and configs of its own, which it may change."""
+        checkpoint = self._shared_checkpoint(row, kind)
+        if not is_own_method(kind):
+            return checkpoint
+        if (key := (row.label, checkpoint)) not in self._tokenizers:
+            self._tokenizers[key] = copy.deepcopy(checkpoint.tokenizer)
+        networks = tuple(replace(one, config=copy.deepcopy(one.config)) for one in checkpoint.networks)
+        return replace(checkpoint, networks=networks, tokenizer=self._tokenizers[key], options=dict(checkpoint.options))
+
+    def _shared_checkpoint(self, row: Row, kind: type[Method]) -> Checkpoint:
         for setting in METHOD_SETTINGS:
             if getattr(row, setting) is not None and setting not in accepted(kind):
                 raise InputError(

@@ -6,24 +6,28 @@ import random
 import re
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from statistics import fmean
 from typing import cast, get_args
 
 import msgspec
 
+from icot_perf.blame import blaming
 from icot_perf.engines.runner import Request, Workload
 from icot_perf.errors import InputError
 from icot_perf.methods.method import Method, has_own_loop
-from icot_perf.methods.own_code import OwnCode
+from icot_perf.methods.own_code import OwnCode, is_own_method
 from icot_perf.methods.rehearsal import Footprint, footprints
 from icot_perf.methods.stop_strings import stop_check
 from icot_perf.models.checkpoint import Checkpoint
 from icot_perf.models.generation_config import unapplied_notes
-from icot_perf.planning.opening import Opener, as_the_method_runs_it
+from icot_perf.models.watching import ModuleWatch
+from icot_perf.planning.opening import Opener, as_the_method_runs_it, modules_in
 from icot_perf.records import Held
 from icot_perf.records.study import Dtype, Group, Row, Study
+from icot_perf.switches import seed_the_host, switches_put_back, warn_once
 from icot_perf.tasks.answers import Scoring
 from icot_perf.tasks.examples import Example, Task
 from icot_perf.tasks.sources import load_task
@@ -47,10 +51,17 @@ class PreparedRow:
     requests: tuple[Request, ...]
     cut_short: frozenset[int]  # the timing-only examples whose gold is longer than the row's cap
     code: OwnCode = field(default_factory=OwnCode)
+    gold_tokens: float | None = None
 
     @property
     def own_loop(self) -> bool:
         return has_own_loop(type(self.method))
+
+    @property
+    def runs_own_code(self) -> bool:
+        """Whether any of its method, its model and its rule is the user's."""
+        network = self.checkpoint.network
+        return bool(self.code.file_sha256 or self.code.module_sha256s or network.own_code or network.model_class)
 
     @property
     def stop_strings(self) -> Sequence[str]:
@@ -87,13 +98,6 @@ class PreparedRow:
         others = () if self.timing_only else self.method.other_eos_ids
         requests = (request[:4] for request in self.requests)  # a seed follows from the study
         return hashlib.sha256(msgspec.json.encode((*requests, *others, *self.stop_strings))).hexdigest()
-
-    def gold_tokens(self) -> float | None:
-        """The mean length of the first gold outputs in the method's format, if the task has what that needs."""
-        try:
-            return fmean(_gold_length(self.method, example) for example in self.task.examples[:_GOLD_SAMPLE])
-        except InputError:
-            return None
 
     def notices(self) -> tuple[str, ...]:
         unknown = self.method.tokenizer.unknown_id
@@ -137,8 +141,11 @@ def prepare(study: Study, held: Held | None = None) -> list[PreparedGroup]:
             name, kind = f"Row {row.label!r} ({place})", methods[row.method]
             row = msgspec.structs.replace(row, rule=row.rule or group.rule or task.rule)
             try:
-                checkpoint, shots = opener.checkpoint(row, kind), opener.shots(row, group)
-                ready = _prepare_row(name, row, kind, task, checkpoint, settings.seed, shots)
+                with switches_put_back(partial(warn_once, f"Row {row.label!r}")):
+                    checkpoint, shots = opener.checkpoint(row, kind), opener.shots(row, group)
+                    with _kept_apart(row, kind, held or {}, settings.seed):
+                        ready = _prepare_row(name, row, kind, task, checkpoint, settings.seed, shots)
+                        ready = replace(ready, gold_tokens=_mean_gold_length(ready))
                 ready.notices()  # refuses a gold that the rule cannot take
             except InputError as error:
                 raise InputError(f"{name}: {error}") from error
@@ -162,10 +169,9 @@ def _prepare_row(
     seed: int,
     shots: Sequence[Example] = (),
 ) -> PreparedRow:
-    with _blaming(row):
-        method = kind(row, checkpoint)
-        method.shots = shots or method.shots
-        checkpoint = as_the_method_runs_it(checkpoint, method)
+    method = kind(row, checkpoint)
+    method.shots = shots or method.shots
+    checkpoint = as_the_method_runs_it(checkpoint, method)
     asks_for_box = "boxed" in method.prompt or all("boxed" in example.question for example in task.examples)
     scoring = Scoring(method.rule, method.marker, method.last_marker, asks_for_box)
     footprint_at = footprints(method, checkpoint)
@@ -221,14 +227,18 @@ def _overall(footprint_at: Callable[[int], Footprint], lengths: list[int]) -> tu
 
 
 @contextmanager
-def _blaming(row: Row, place: str = "its set-up") -> Iterator[None]:
-    """A method may be the user's code."""
-    try:
+def _kept_apart(row: Row, kind: type[Method], held: Held, seed: int) -> Iterator[None]:
+    """A user's method draws the same numbers whichever rows came before, and must leave modules in memory alone."""
+    watch = ModuleWatch(modules_in(held) if is_own_method(kind) else [], f"The method {row.method}")
+    seed_the_host(seed)
+    with watch.unchanged(), _blaming(row, "its set-up"):
         yield
-    except InputError:
-        raise
-    except Exception as error:
-        raise InputError(f"The method {row.method} fails on {place}: {type(error).__name__}: {error}") from error
+    watch.check_values()
+
+
+def _blaming(row: Row, place: str) -> AbstractContextManager[None]:
+    """A method may be the user's code."""
+    return blaming(f"The method {row.method} fails on {place}")
 
 
 def _prompt(method: Method, example: Example, vocabulary: int) -> tuple[int, ...]:
@@ -242,6 +252,17 @@ def _prompt(method: Method, example: Example, vocabulary: int) -> tuple[int, ...
             f"The prompt of {example.place} has {found}. Check that the tokenizer (--base) is the model's."
         )
     return ids
+
+
+def _mean_gold_length(row: PreparedRow) -> float | None:
+    """That of the first gold outputs in the method's format, if the row has accuracy and the task what that needs."""
+    examples = row.task.examples[:_GOLD_SAMPLE]
+    try:
+        return None if row.timing_only else fmean(_gold_length(row.method, example) for example in examples)
+    except InputError as error:
+        if isinstance(error.__cause__, Exception | None):  # and not an exit
+            return None
+        raise
 
 
 def _synthetic_length(method: Method, example: Example, length: int, context: int) -> int:

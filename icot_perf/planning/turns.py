@@ -38,6 +38,11 @@ class PlannedRow:
         dtype: torch.dtype = getattr(torch, self.dtype)
         return dtype
 
+    @property
+    def weights_key(self) -> object:
+        """Rows with the same key run on one copy of the networks. A row's own loop may change its module at will."""
+        return self.prepared.checkpoint.identity, self.engine, self.prepared if self.prepared.own_loop else None
+
 
 class TurnPlan(NamedTuple):
     group: PreparedGroup
@@ -101,7 +106,9 @@ def bytes_needed(rows: Iterable[PlannedRow], device: torch.device) -> float:
     for row in rows:
         checkpoint, size = row.prepared.checkpoint, row.torch_dtype.itemsize
         in_place = ENGINES[row.engine].runs_modules and _is_there(checkpoint, row.torch_dtype, device)
-        weights[checkpoint.identity, row.engine] = 0 if in_place else checkpoint.parameters * size
+        extras = sum(math.prod(stored.shape) for stored in checkpoint.extras.values())  # each row has its own
+        weights[row.weights_key] = 0 if in_place else (checkpoint.parameters - extras) * size
+        weights[row] = extras * size
         caches += sum(2 * row.prepared.workload().positions * net.cache_width * size for net in checkpoint.networks)
         if not ENGINES[row.engine].is_reference:  # on a card, the gate's reference takes only the room that is left
             gate = max(gate, checkpoint.parameters * size if device.type == "cpu" else passing_bytes(row.prepared))
@@ -157,7 +164,7 @@ def _describe_row(planned: PlannedRow, device: torch.device) -> RowRecord:
         method_sha256=prepared.code.file_sha256,
         module_sha256s=prepared.code.module_sha256s,
         hub_commits=prepared.checkpoint.provenance.commits,
-        gold_tokens=None if prepared.timing_only else prepared.gold_tokens(),
+        gold_tokens=prepared.gold_tokens,
         settings=prepared.row.settings,
         adaptive=method.adaptive,
         own_loop=prepared.own_loop,

@@ -12,8 +12,7 @@ from typer import Option
 from icot_perf.commands import JSON, emit
 from icot_perf.errors import InputError, RunError
 from icot_perf.profile import profile
-from icot_perf.records.study import Study
-from icot_perf.studies.options import Options, resolve_study, slurm_options
+from icot_perf.studies.options import Options
 from icot_perf.text import printable
 
 _REPEATABLE = ("engines", "settings", "stop")
@@ -34,8 +33,11 @@ def command(
     gc.set_threshold(100_000)  # importing torch and tracing make millions of objects, nearly all of which stay
     sbatch = dict(map(_sbatch_option, slurm or ()))
     if dry_run:
-        resolved = resolve_study(study, options)
-        _print_plan(resolved.study, slurm_options(resolved, launcher, sbatch, processes), json)
+        plan = profile(study, processes=processes, launcher=launcher, slurm=sbatch, dry_run=True, **options)
+
+        from icot_perf.planning.dry_run import preview_lines
+
+        emit(msgspec.json.encode(plan) + b"\n" if json else "\n".join(map(printable, preview_lines(plan))))
         return
     report = profile(study, out=out, processes=processes, launcher=launcher, slurm=sbatch, **options)
 
@@ -99,11 +101,3 @@ def _sbatch_option(text: str) -> tuple[str, str | bool]:
     """A bare KEY is a flag, and KEY=false takes one away."""
     key, equals, value = text.partition("=")
     return key, {"true": True, "false": False}.get(value, value) if equals else True
-
-
-def _print_plan(study: Study, sbatch: dict[str, Any] | None, json: bool) -> None:
-    from icot_perf.launching.jobs import preview_launch
-    from icot_perf.planning.dry_run import preview_lines, preview_study
-
-    plan = preview_study(study) if sbatch is None else preview_launch(study, sbatch)
-    emit(msgspec.json.encode(plan) + b"\n" if json else "\n".join(map(printable, preview_lines(plan))))

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+import torch
 from msgspec.structs import replace
 
 from icot_perf import store
@@ -27,9 +28,11 @@ from icot_perf.planning import resuming
 from icot_perf.planning.opening import modules_in
 from icot_perf.planning.plan import RunPlan, choose_for_groups
 from icot_perf.planning.rows import prepare
+from icot_perf.profile.early_failures import keeping_the_traceback
 from icot_perf.records import Held
 from icot_perf.records.conditions import Snapshot
 from icot_perf.records.study import Study
+from icot_perf.switches import run_switches
 
 
 def measure(study: Study, folder: Path, repeats: Sequence[Path] = (), held: Held | None = None) -> None:
@@ -38,7 +41,10 @@ def measure(study: Study, folder: Path, repeats: Sequence[Path] = (), held: Held
     target = find_device(study.settings.device, modules)
     started = Device(target, None).snapshot()
     with ExitStack() as stack:
-        stack.enter_context(lent(modules, target))
+        stack.enter_context(keeping_the_traceback(folder))
+        stack.enter_context(run_switches(modules))
+        stack.enter_context(torch.random.fork_rng([target] if target.type == "cuda" else []))
+        stack.enter_context(lent(modules))
         existed = folder.exists()  # bad input must leave no folder behind, so a new one is made only after the plan
         stored = stack.enter_context(store.hold(folder)) if existed else None
         resuming.check_open(folder, stored, study)
@@ -55,6 +61,8 @@ def measure(study: Study, folder: Path, repeats: Sequence[Path] = (), held: Held
         if not existed:
             resuming.check_unused(folder, stack.enter_context(store.hold(folder)))
         notify(f"{'Resuming the run in' if stored else 'Run folder:'} {folder}")
+        if not stored:  # what an earlier try left is not of this run
+            (folder / store.TRACEBACKS).unlink(missing_ok=True)
         writer = store.RunWriter(folder, manifest)
         stack.enter_context(_recording_the_end(writer))
         warn_if_traced()

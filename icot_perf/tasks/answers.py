@@ -3,10 +3,11 @@
 import re
 from collections.abc import Iterator, Sequence
 
+from icot_perf.blame import blaming
 from icot_perf.errors import InputError
 from icot_perf.records.runs import RowRecord, StopReason
 from icot_perf.tasks.rules import RULES, UNPARSED, Verdict, exact, gold_letter, is_text_gold, last_box, own_rule
-from icot_perf.text import describe_error, suggestion
+from icot_perf.text import suggestion
 
 MARKER = "####"
 
@@ -33,10 +34,8 @@ class Scoring:
             return UNPARSED  # it never reached its answer, so any number in it is a step's
         if self._own is None:
             return RULES[self.rule](tail, gold.strip())
-        try:
+        with blaming(f"The rule {self.rule} fails on {output[:80]!r}"):
             correct = self._own(output, gold)
-        except Exception as error:  # the user's code
-            raise InputError(f"The rule {self.rule} fails on {output[:80]!r}: {describe_error(error)}") from error
         if correct is not True and correct is not False and type(correct).__name__ != "bool":  # or numpy's
             raise InputError(f"The rule {self.rule} returned {correct!r:.40}. It must return True or False.")
         return Verdict(tail.strip(), bool(correct))

@@ -9,6 +9,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
+from icot_perf.blame import blaming
 from icot_perf.errors import InputError
 from icot_perf.records import Record
 from icot_perf.tasks.numbers import Number, equals_gold, numbers_in
@@ -134,10 +135,8 @@ RULES: dict[str, Callable[[str, str], Verdict]] = {"exact": exact, "numeric": nu
 def own_rule(name: str) -> Callable[[str, str], bool]:
     """`FILE.py:FUNCTION`, read afresh whenever the file has changed."""
     file, _, function = name.rpartition(":")
-    try:
+    with blaming(f"The rule {name} cannot be imported"):
         found = _run_file(file, Path(file).read_bytes()).get(function)
-    except Exception as error:  # the user's code
-        raise InputError(f"The rule {name} cannot be imported: {type(error).__name__}: {error}") from error
     if not callable(found):
         raise InputError(f"{file} has no function named {function}. Define {function}(output, gold) -> bool.")
     return found  # type: ignore[no-any-return]

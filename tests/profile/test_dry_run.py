@@ -1,8 +1,10 @@
 import json
 
+import msgspec
 import pytest
 
 from icot_perf.engines.hf import HfEngine
+from icot_perf.profile import profile
 from tests import tiny
 from tests.studies.writing import pair, run_profile, write_study
 
@@ -59,3 +61,12 @@ def test_a_fault_in_the_last_row_shows_before_the_first_is_loaded(tmp_path, caps
     assert (ended.code, ended.out) == (2, "")
     assert message in ended.err
     assert not (tmp_path / "out").exists()
+
+
+def test_the_function_takes_the_flag_and_a_module_in_memory(study, tmp_path, capsys):
+    before = sorted(tmp_path.rglob("*"))
+    plan = profile(study, dry_run=True, out=tmp_path / "out")
+    assert json.loads(msgspec.json.encode(plan)) == json.loads(run_profile(capsys, study, "--dry-run", "--json").out)
+    (row,) = profile(model=tiny.model(), tokenizer=tiny.tokenizer(), task="test.txt", device="cpu", dry_run=True).rows
+    assert row.prompt == f" 1 2 * 3 4 {tiny.EOS}"
+    assert sorted(tmp_path.rglob("*")) == before

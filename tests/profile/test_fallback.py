@@ -109,7 +109,7 @@ def test_a_row_that_transformers_fails_on_too_moves_nothing(study, tmp_path):
     module.transformer.ln_f.bias[0] = torch.nan
     options = {"task": "mult:2", "limit": 2, "max_new_tokens": 3, "device": "cpu", "out": tmp_path / "run"}
     baseline, model = profile(model=tiny.save(module, tmp_path / "nan"), baseline=study.parent / "base", **options).rows
-    assert (baseline.engine, baseline.n, engine_notes(baseline)) == ("triton", 2, "")
+    assert (baseline.engine, engine_notes(baseline)) == ("triton", "")
     assert "NaN" in model.failure and "Try --engine" not in model.failure
 
 

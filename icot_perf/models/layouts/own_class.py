@@ -9,6 +9,7 @@ from transformers import PreTrainedConfig
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from transformers.initialization import no_init_weights
 
+from icot_perf.blame import blaming
 from icot_perf.errors import InputError
 from icot_perf.models.architectures import ARCHITECTURES
 from icot_perf.models.checkpoint import Checkpoint
@@ -16,7 +17,6 @@ from icot_perf.models.layouts.source import Source
 from icot_perf.models.network import Network, build_network, expected_shapes, stock_class
 from icot_perf.models.own_parts import first_own_part
 from icot_perf.models.tensors import hash_files, weight_files
-from icot_perf.text import describe_error
 
 _AUTO_CLASS = "AutoModelForCausalLM"
 
@@ -26,12 +26,10 @@ def remote_class(source: Source) -> Any:
     if not (names := source.fields.get("auto_map") or {}).get(_AUTO_CLASS):
         return None
     source.provenance.watch(_code_files(source))
-    try:
+    with blaming(f"The code of {source.name} cannot be imported"):
         found: Any = get_class_from_dynamic_module(names[_AUTO_CLASS], source.folder)
         if "AutoConfig" in names:
             found.config_class = get_class_from_dynamic_module(names["AutoConfig"], source.folder)
-    except Exception as error:  # the checkpoint's code
-        raise InputError(f"The code of {source.name} cannot be imported: {describe_error(error)}") from error
     return found
 
 
@@ -39,12 +37,10 @@ def open_checkpoint(source: Source) -> Checkpoint:
     model_class = source.model_class
     folder = source.folder if source.fields else source.base_folder("config", None)
     config, path = source.config_in(folder, model_class.config_class), folder / "config.json"
-    try:
+    with blaming(f"{model_class.__name__} cannot be built from {path}"):
         with no_init_weights():  # its weights are never touched, so they take no memory
             skeleton = model_class(config)
         skeleton.tie_weights()
-    except Exception as error:  # the user's code
-        raise InputError(f"{model_class.__name__} cannot be built from {path}: {describe_error(error)}") from error
     declared = skeleton.state_dict().keys()
     tensors = source.tensors | {name: stored for name, stored in source.own_tensors().items() if name in declared}
     if (own_part := first_own_part(skeleton)) is None and config.model_type in ARCHITECTURES:
