@@ -52,6 +52,13 @@ def _keep_bytecode(folder: str) -> None:
         sys.pycache_prefix = folder
 
 
+def _leave_the_garbage() -> None:
+    """Python would search torch's millions of objects as it exits. Triton calls them leaks, which the log is spared."""
+    gc.freeze()
+    sys.stderr.flush()
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+
+
 def _main() -> None:
     given = json.loads(sys.argv.pop(1))
     sys.path[:] = [*given["first"], *sys.path, given["last"]]
@@ -62,7 +69,7 @@ def _main() -> None:
         importlib.import_module("icot_perf.launching.baton")
         return
     _list_opened_files(given["listing"])
-    atexit.register(gc.freeze)  # or Python searches torch's millions of objects for garbage as it exits
+    atexit.register(_leave_the_garbage)
     runpy.run_module("icot_perf.profile", run_name="__main__")
 
 

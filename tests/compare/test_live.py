@@ -100,6 +100,7 @@ def test_a_commit_that_cannot_run_is_skipped_by_bisect(project, tmp_path):
     command = [sys.executable, "-m", "icot_perf.compare", "HEAD", ".", "--measure", "study.toml", "--bisect"]
     done = subprocess.run([*command, "--out", tmp_path / "out"], capture_output=True, text=True)
     assert done.returncode == 125 and "The new side, ., failed: The method" in done.stderr and "broken" in done.stderr
+    assert "leaked" not in done.stderr
 
 
 def test_a_revision_is_run_from_the_same_subfolder(project, tmp_path, monkeypatch):
