@@ -97,7 +97,7 @@ class HfRunner(Runner):
             torch.cuda.synchronize(self._device)
 
     def logits(self) -> Tensor:
-        return self._decoder.logits()[0]
+        return self._decoder.logits_to_read()
 
     def _think(self, request: Request) -> None:
         seed_generators(request, self._device)

@@ -12,8 +12,9 @@ from icot_perf.machine.memory import rise_during
 from icot_perf.machine.nvml import CardReader
 from icot_perf.measuring import probes
 from icot_perf.measuring.clock import time_calls
+from icot_perf.measuring.generate_check import check_against_generate, just_prefill
 from icot_perf.measuring.parity import Output, check_parity, record_output
-from icot_perf.methods.method import Model, Prompt
+from icot_perf.models.architectures import unsupported
 from icot_perf.planning.engines import engine_for
 from icot_perf.planning.turns import PlannedRow
 from icot_perf.records.runs import Parity, Phases
@@ -78,17 +79,27 @@ class LoadedRow:
             time_calls(self.runner, [request._replace(max_new_tokens=min(request.max_new_tokens, PRIMING_TOKENS))])
 
     def gate_outputs(self) -> list[Output]:
-        """Those of the shortest, a middling and the longest prompt, with their logits if the engine shows them."""
+        """With their logits, if the engine shows them."""
         requests, outputs = self.prepared.requests, []
-        by_length = sorted(range(len(requests)), key=lambda example: len(requests[example].prompt_ids))
-        for example in _spread(by_length, GATE_EXAMPLES):
+        for example in _gate_examples(requests):
             tokens = min(requests[example].max_new_tokens, 4 if self.engine.interpreted else GATE_TOKENS)
             request = requests[example]._replace(max_new_tokens=tokens)
             outputs.append(record_output(self.runner, example, request, self.engine.shows_logits))
         return outputs
 
     def opening_parity(self) -> Parity | None:
-        return None if self.engine.is_reference else self.parity_of(self.gate_outputs())
+        if not self.engine.is_reference:
+            return self.parity_of(self.gate_outputs())
+        if not self._is_other_stock_model:
+            return None
+        examples = _gate_examples(self.prepared.requests)
+        return check_against_generate(self.prepared, self.modules[-1], examples, GATE_TOKENS, self._dtype, self._device)
+
+    @property
+    def _is_other_stock_model(self) -> bool:
+        """Whether it is transformers' own, and yet one that no fast engine runs."""
+        network = self.prepared.checkpoint.network
+        return not network.own_code and unsupported(network.config) is not None
 
     def closing_parity(self, timed: Sequence[Output]) -> Parity | None:
         """Every token of timed outputs, from the shortest to the longest."""
@@ -105,12 +116,14 @@ class LoadedRow:
     def cache_doubts(self) -> tuple[str, ...]:
         """The user's own forward has no reference. It can still be held against itself: in steps, and in one pass."""
         prepared, request = self.prepared, self.prepared.requests[0]
-        if not prepared.checkpoint.network.own_code or prepared.own_loop:
+        if not (prepared.checkpoint.network.own_code or self._is_other_stock_model) or prepared.own_loop:
             return ()
         plain = self.prefill_only([request])
         stepped = record_output(plain, 0, request._replace(max_new_tokens=min(4, request.max_new_tokens), eos_count=0))
         if not plain.keeps_cache:
             return ("The model's forward gives no cache back, so it reads the whole text again for each token.",)
+        if self._is_other_stock_model:  # the gate holds it against `generate`
+            return ()
         whole = record_output(
             plain, 0, request._replace(prompt_ids=(*request.prompt_ids, *stepped.tokens[:-1]), max_new_tokens=1)
         )
@@ -129,7 +142,7 @@ class LoadedRow:
         """A runner for these requests that leaves the method's hidden passes out."""
         lengths = frozenset(len(request.prompt_ids) for request in requests)
         plain = {"prompt_lengths": lengths, "extra_positions": 0, "stepwise": False}
-        return self._runner(self.prepared.workload()._replace(think=_prefill, **plain))  # type: ignore[arg-type]
+        return self._runner(self.prepared.workload()._replace(think=just_prefill, **plain))  # type: ignore[arg-type]
 
     def phases(self, before_each: Callable[[int], None] = lambda index: None) -> Phases | None:
         if self.engine.interpreted or not self.shows_phases:
@@ -164,8 +177,9 @@ class LoadedRow:
         return self.engine.runner(*self._weights, workload)
 
 
-def _prefill(model: Model, prompt: Prompt) -> None:
-    model.decoder.prefill(prompt)
+def _gate_examples(requests: Sequence[Request]) -> list[int]:
+    """Those with the shortest, a middling and the longest prompt."""
+    return _spread(sorted(range(len(requests)), key=lambda example: len(requests[example].prompt_ids)), GATE_EXAMPLES)
 
 
 def _spread(items: Sequence[Item], count: int) -> list[Item]:
