@@ -34,25 +34,30 @@ def check(
     if time_limit is not None and not 0 < time_limit <= 1e6:
         raise InputError(f"--time-limit is {time_limit}. Give the seconds that one engine may take.")
 
-    from icot_perf.checking.checks import check_candidates, describe_machine  # imports torch
-    from icot_perf.models.shapes import stand_in, stand_in_shape
-    from icot_perf.planning.engines import fastest_first, obstacles, open_subject
+    from icot_perf.switches import run_switches  # imports torch
 
-    subject = open_subject(os.fspath(model), None if base is None else os.fspath(base), dtype, device)
-    found = obstacles(subject)
-    able = [candidate for candidate, reason in found.items() if reason is None]
-    trials = check_candidates(subject, able, afresh=True, limit_s=time_limit)
-    passed = fastest_first(trials)
-    if subject.device.type != "cuda":  # there `auto` reads no result, and tries the engines in their usual order
-        passed.sort(key=able.index)
-    # ICoT-KD has two networks. Each candidate is shown on one that it failed, or else on the one that generates.
-    shown = {trial.candidate: trial for trial in sorted(trials, key=lambda trial: not trial.ok)}
-    engines = (shown.get(one) or Trial(one.engine, one.pdl, ok=False, reason=reason) for one, reason in found.items())
-    return CheckResult(
-        shape=stand_in(stand_in_shape(subject.networks[-1])).network.shape,
-        dtype=subject.dtype_name,
-        engines=tuple(engines),
-        chosen=passed[0].engine if passed else None,
-        chosen_pdl=bool(passed) and passed[0].pdl,
-        environment=describe_machine(subject.device),
-    )
+    with run_switches():  # before the other imports, which draw random numbers
+        from icot_perf.checking.checks import check_candidates, describe_machine
+        from icot_perf.models.shapes import stand_in, stand_in_shape
+        from icot_perf.planning.engines import fastest_first, obstacles, open_subject
+
+        subject = open_subject(os.fspath(model), None if base is None else os.fspath(base), dtype, device)
+        found = obstacles(subject)
+        able = [candidate for candidate, reason in found.items() if reason is None]
+        trials = check_candidates(subject, able, afresh=True, limit_s=time_limit)
+        passed = fastest_first(trials)
+        if subject.device.type != "cuda":  # there `auto` reads no result, and tries the engines in their usual order
+            passed.sort(key=able.index)
+        # ICoT-KD has two networks. Each candidate is shown on one that it failed, or else on the one that generates.
+        shown = {trial.candidate: trial for trial in sorted(trials, key=lambda trial: not trial.ok)}
+        engines = (
+            shown.get(one) or Trial(one.engine, one.pdl, ok=False, reason=reason) for one, reason in found.items()
+        )
+        return CheckResult(
+            shape=stand_in(stand_in_shape(subject.networks[-1])).network.shape,
+            dtype=subject.dtype_name,
+            engines=tuple(engines),
+            chosen=passed[0].engine if passed else None,
+            chosen_pdl=bool(passed) and passed[0].pdl,
+            environment=describe_machine(subject.device),
+        )

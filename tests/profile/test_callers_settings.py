@@ -11,6 +11,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
+from icot_perf.check import check
 from icot_perf.methods import Method
 from icot_perf.profile import profile
 from icot_perf.store import read_run
@@ -95,6 +96,14 @@ def test_tf32_in_cublas_is_followed_and_recorded(tmp_path):
         profile(model="random:tiny", task="synthetic:3:2", limit=1, engines="hf", device="cpu", out=tmp_path)
         assert torch.get_float32_matmul_precision() == "high"
     assert read_run(tmp_path).manifest.environment.numeric_flags["cuda_float32_matmul"] == "tf32"
+
+
+def test_check_sets_them_aside_too(monkeypatch):
+    seen, before = [], settings()
+    monkeypatch.setattr("icot_perf.checking.checks.check_candidates", lambda *_, **__: seen.append(settings()) or 1 / 0)
+    with SETTINGS["dtype"](), pytest.raises(ZeroDivisionError):
+        check("random:tiny", device="cpu")
+    assert seen == [before]
 
 
 FIRST_CALL = """
