@@ -21,8 +21,9 @@ def git(*arguments: object, check: bool = True, environment: dict[str, str] | No
     return done.stdout.strip("\n")
 
 
-def working_tree() -> Path:
-    return Path(git("rev-parse", "--show-toplevel"))
+def working_tree(folder: Path = Path()) -> Path | None:
+    """The top of the one that the folder lies in."""
+    return Path(top) if (top := git("-C", folder, "rev-parse", "--show-toplevel", check=False)) else None
 
 
 def is_tracked(file: Path) -> bool:
@@ -34,7 +35,7 @@ def write_out(commit: str, root: Path, study: Path) -> None:
 
     `study` is the study's path under `root`. No folder on the way to it is a link, which `..` would follow back.
     """
-    top = working_tree()
+    top = Path(git("rev-parse", "--show-toplevel"))
     _write_tracked(Path(git("rev-parse", "--absolute-git-dir")), commit, top, root, Path(f"{root}.index"))
     for source in _untracked(top):
         link = root / source.relative_to(top)

@@ -9,18 +9,19 @@ from pathlib import Path
 from icot_perf.compare.checkouts import is_tracked, working_tree
 from icot_perf.compare.projects import Project
 
-_INSTALLED = re.compile(r"/lib(64)?/python\d")  # an environment may lie inside a project, and serve both sides
+_INSTALLED = re.compile(r"/lib(64)?/python3\.\d+t?/")  # an environment inside a project may serve both sides
 
 
 class OwnFiles:
     def __init__(self, project: Project, other: Project, out: Path) -> None:
         self._project, self._other, self._out = project, other, out
-        self._top = working_tree() if project.commit else None
+        self._top = working_tree()
+        self._own_top = project.root if project.commit else working_tree(project.root)  # a folder may be a clone
         self._checked: set[str] = set()
 
     def check_modules(self, modules: Mapping[str, str]) -> None:
         """A package that is installed for editing would be the same code on both sides."""
-        foreign = list(filter(None, (self._other.root, self._top)))
+        foreign = list(filter(None, (self._other.root, self._project.commit and self._top)))
         for name, file in modules.items():
             if not Path(file).is_relative_to(self._project.root) and any(map(Path(file).is_relative_to, foreign)):
                 raise self._project.fault(
@@ -43,9 +44,9 @@ class OwnFiles:
     def _is_foreign(self, file: Path) -> bool:
         if file.is_relative_to(self._project.root) or file.is_relative_to(self._out):
             return False
-        if self._top and file.is_relative_to(self._top):
-            own = self._project.root / file.relative_to(self._top)
-            if _differ(own, file) if own.is_file() else is_tracked(file):
+        if self._top and self._own_top and file.is_relative_to(self._top):
+            own = self._own_top / file.relative_to(self._top)
+            if _differ(own, file) if own.is_file() else self._project.commit and is_tracked(file):
                 return True
         if file.is_relative_to(self._other.folder):  # where one of two folders lacks a file, they may share it
             own = self._project.folder / file.relative_to(self._other.folder)

@@ -91,6 +91,15 @@ def test_a_folder_may_not_read_the_other_folders_version(project, tmp_path):
         correct(tmp_path, ".", new, measure=project / "study.toml")
 
 
+def test_two_clones_may_not_both_read_the_working_trees_version(project, tmp_path):
+    commit(**{"study.toml": study(method=project / "m.py")})
+    for name in ("old", "new"):
+        git("worktree", "add", "--detach", tmp_path / name)
+    write(tmp_path / "new", {"m.py": "bad"})
+    with pytest.raises(InputError, match=r"The new side, .*, read .*project/m\.py"):
+        correct(tmp_path, tmp_path / "old", tmp_path / "new", measure="study.toml")
+
+
 @pytest.mark.parametrize("removed", [False, True])
 def test_submodules_are_written_at_their_commits_with_their_untracked_files(removed, project, tmp_path):
     for name in ("inner", "outer"):

@@ -254,8 +254,8 @@ def test_a_real_job_gets_the_given_time_whatever_is_exported(cluster, tmp_path, 
 )
 def test_a_job_on_another_cluster_is_waited_for_there(options, variables, submit_to_a_stand_in, tmp_path):
     submit_to_a_stand_in(*options, **variables)
+    assert [path.read_text() for path in tmp_path.glob("squeue.looks")] == ["\n" * 3]
     assert "--time=45\n" in (tmp_path / "sbatch.script").read_text()
-    assert (tmp_path / "squeue.looks").read_text() == "\n" * 3
 
 
 @pytest.mark.parametrize("option", ["clusters=near,far", "clusters=all", "cluster=far"])
