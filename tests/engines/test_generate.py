@@ -90,6 +90,19 @@ def test_the_rest_give_no_figures(family, run, tmp_path):
     assert REFUSED.get(family, "diverges from transformers' generate") in str(said)
 
 
+@pytest.mark.parametrize("family", ["bamba", "recurrent_gemma"])
+def test_a_run_writes_what_generate_writes_with_one_new_position_a_step(family, run, tmp_path):
+    module, lengths = families.model(family), set()
+    for attention in (part for part in module.modules() if hasattr(part, "q_proj")):
+        attention.o_proj.weight *= 30  # so that positions decide the tokens
+    run(module, tokenizer=tiny.tokenizer(), max_new_tokens=12, eos_count=12)
+    samples = read_run(tmp_path / "run").samples
+    assert [list(one.token_ids) for one in samples] == [tiny.greedy(module, one.prompt_ids, 12) for one in samples]
+    module.get_input_embeddings().register_forward_hook(lambda table, ids, output: lengths.add(output.shape[1]))
+    run(module, tokenizer=tiny.tokenizer(), out=tmp_path / "watched")
+    assert 1 in lengths
+
+
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_the_gate_passes_a_model_whatever_its_generation_config_asks_for(dtype, run, tmp_path):
     module = families.model("gemma2")
