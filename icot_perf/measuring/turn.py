@@ -188,7 +188,7 @@ class LoadedTurn:
                     self._working_on(position)
                     with self._giving_up(position):
                         row = self._live[position]
-                        if self._latest != position:
+                        if self._latest != position or row.prepared.runs_own_code:  # its fence has had the caches
                             row.prime(example)
                         self._latest = position
                         calls.setdefault(position, []).extend(time_calls(row.runner, [row.prepared.requests[example]]))

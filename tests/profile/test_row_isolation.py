@@ -255,3 +255,10 @@ def test_a_row_does_not_run_on_a_class_that_another_row_s_file_has_patched(run, 
     assert (baseline.accuracy, row.failure) == (None, None)
     assert f"'model' has replaced GPT2MLP.forward ({path}, line 3)" in baseline.failure
     assert "It ran with GPT2MLP.forward replaced" in notes(run("icot-si")[0][1])
+
+
+def test_the_checks_between_its_calls_do_not_leave_a_row_cold(run, monkeypatch):
+    primed = []
+    monkeypatch.setattr("icot_perf.measuring.loaded_row.LoadedRow.prime", lambda row, example: primed.append(example))
+    run(type("Own", (Method,), {}), baseline=None, limit=3, rounds=1)
+    assert primed == [0, 1, 2]

@@ -126,3 +126,10 @@ def test_a_full_disk_is_no_row_s_failure(study, tmp_path, monkeypatch):
     with pytest.raises(RunError, match="A disk is full"):
         profile(study, out=tmp_path)
     assert [row.n for row in profile(study, out=tmp_path).rows] == [6, 6, 6]
+
+
+def test_a_baseline_that_one_turn_gives_up_serves_the_next(study, model_gb, tmp_path, monkeypatch):
+    fail_call(monkeypatch, 1, ValueError("broken"))
+    first, baseline, last = profile(study, out=tmp_path, memory_gb=2.6 * model_gb).rows
+    assert {sample.turn for sample in store.read_run(tmp_path).samples} == {1}
+    assert (first.n, baseline.n, baseline.failure) == (0, 6, None) and last.speed_normalized > 0
