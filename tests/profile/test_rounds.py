@@ -9,7 +9,7 @@ import pytest
 
 from icot_perf.analysis.summary import summarize
 from icot_perf.engines.hf import HfRunner
-from icot_perf.engines.runner import Runner
+from icot_perf.engines.runner import Request, Runner
 from icot_perf.errors import RunError
 from icot_perf.machine import device
 from icot_perf.machine.nvml import open_card
@@ -177,4 +177,4 @@ def test_energy_is_the_counters_rise_over_the_calls_made(monkeypatch):
 
     card = Card()
     monkeypatch.setattr(probes, "ENERGY_SECONDS", 0.01)
-    assert probes.probe_energy(Counting(), [None], card) == (0.25, None)
+    assert probes.probe_energy(Counting(), [Request((1,), 1, 0, 0)], card) == (0.25, None)
