@@ -1,10 +1,11 @@
 """Running the trials one after another, so that a hang or a crash costs one candidate, and keeping their results."""
 
+import itertools
 import os
 import re
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from typing import IO, Any, NamedTuple
 
@@ -18,8 +19,9 @@ from icot_perf.errors import InputError, RunError
 from icot_perf.launching.worker import Worker
 from icot_perf.machine.cache import recall, remember
 from icot_perf.machine.device import Device, card_reader
+from icot_perf.models.network import Network
 from icot_perf.models.shapes import stand_in_shape
-from icot_perf.planning.engines import Subject
+from icot_perf.planning.engines import Subject, fastest_first
 from icot_perf.planning.tiles import known_tiles, source_sha256
 from icot_perf.records.conditions import Environment
 from icot_perf.records.engines import Candidate, EngineChoice, Trial
@@ -51,31 +53,61 @@ _this_process: dict[bytes, Trial] = {}  # so that a study's groups share a resul
 
 def check_on_a_card(subject: Subject, candidates: Sequence[Candidate]) -> list[Trial]:
     """What `profile` knows of the candidates. On a CPU that is nothing, so that a run starts at once."""
-    return check_candidates(subject, candidates) if subject.device.type == "cuda" else []
+    return check_until_one_passes(subject, candidates) if subject.device.type == "cuda" else []
+
+
+def check_until_one_passes(subject: Subject, candidates: Sequence[Candidate]) -> list[Trial]:
+    """The engines in their order, each with all its modes. Of those after one that passed, only kept results count.
+
+    They are likely slower, and Inductor's tuning takes minutes where our kernels take seconds.
+    """
+    trials: list[Trial] = []
+    for _, modes in itertools.groupby(candidates, key=lambda candidate: candidate.engine):
+        check = _kept_trials if fastest_first(trials) else check_candidates
+        trials += check(subject, list(modes))
+    for failed in (trial for trial in trials if not trial.ok):
+        notify(f"{failed.candidate} failed its check. {failed.remedy} `icot-perf check` tries it again.")
+    return trials
 
 
 def check_candidates(
     subject: Subject, candidates: Sequence[Candidate], *, afresh: bool = False, limit_s: float | None = None
 ) -> list[Trial]:
     """A trial of each candidate on each distinct shape. Unless `afresh`, one that was kept stands."""
-    trials, machine = [], _machine(subject.device)
+    trials: list[Trial] = []
     dtype = subject.dtype_name
-    for network in {repr(stand_in_shape(network)): network for network in subject.networks}.values():
-        shape = stand_in_shape(network)
-        choices = [EngineChoice(one, tuned_tiles=known_tiles(one, [network], *subject[1:])) for one in candidates]
-        keys = {one.taken: msgspec.json.encode([machine, repr(shape), dtype, one], order="sorted") for one in choices}
-        known = {} if afresh else {one: _this_process.get(key) or recall(key, Trial) for one, key in keys.items()}
-        if missing := [choice for choice in choices if known.get(choice.taken) is None]:
+    for network, keys in _keys(subject, candidates):
+        known = {} if afresh else {choice.taken: _kept(key) for key, choice in keys.items()}
+        if missing := {key: choice for key, choice in keys.items() if known.get(choice.taken) is None}:
             notify(f"Checking the engines on {subject.device} for {network.shape} in {dtype}. The result is kept.")
-            for trial in _run_trials(shape, dtype, subject.device, missing, limit_s or LIMIT_S):
-                known[trial.candidate] = _this_process[keys[trial.candidate]] = trial
+            new = _run_trials(stand_in_shape(network), dtype, subject.device, [*missing.values()], limit_s or LIMIT_S)
+            for key, trial in zip(missing, new, strict=True):
+                known[trial.candidate] = _this_process[key] = trial
                 if not trial.may_pass:
-                    remember(keys[trial.candidate], trial)
-        trials += [known[candidate] for candidate in candidates]
-    if not afresh:
-        for failed in (trial for trial in trials if not trial.ok):
-            notify(f"{failed.candidate} failed its check. {failed.remedy} `icot-perf check` tries it again.")
+                    remember(key, trial)
+        trials += filter(None, map(known.get, candidates))
     return trials
+
+
+def _kept_trials(subject: Subject, candidates: Sequence[Candidate]) -> list[Trial]:
+    """Those of the candidates that have one on every shape."""
+    kept = [(choice.taken, _kept(key)) for _, keys in _keys(subject, candidates) for key, choice in keys.items()]
+    unknown = {candidate for candidate, trial in kept if trial is None}
+    return [trial for candidate, trial in kept if trial is not None and candidate not in unknown]
+
+
+def _kept(key: bytes) -> Trial | None:
+    trial: Trial | None = _this_process.get(key) or recall(key, Trial)
+    return trial
+
+
+def _keys(subject: Subject, candidates: Sequence[Candidate]) -> Iterator[tuple[Network, dict[bytes, EngineChoice]]]:
+    """For a network of each distinct shape, what is to be tried on it, by the key that its result is kept under."""
+    machine = _machine(subject.device)
+    for shape, network in {repr(stand_in_shape(network)): network for network in subject.networks}.items():
+        choices = [EngineChoice(one, tuned_tiles=known_tiles(one, [network], *subject[1:])) for one in candidates]
+        keys = [msgspec.json.encode([machine, shape, subject.dtype_name, one], order="sorted") for one in choices]
+        yield network, dict(zip(keys, choices, strict=True))
 
 
 def describe_machine(target: torch.device) -> Environment:

@@ -31,7 +31,7 @@ class Subject(NamedTuple):
         return cast(Dtype, str(self.dtype).removeprefix("torch."))
 
 
-Check = Callable[[Subject, Sequence[Candidate]], list[Trial]]  # a trial for each candidate on each distinct shape
+Check = Callable[[Subject, Sequence[Candidate]], list[Trial]]  # a trial on each shape, of those that were tried
 
 
 def check_names(settings: Settings) -> None:
@@ -89,7 +89,9 @@ def _choose(
         able = [one for one in able if one.pdl] or able
     trials = check(subject, able) if check and len(able) > 1 else []
     passed = fastest_first(trials)
-    ranked = passed or [one for one in able if pdl or not one.pdl]  # PDL is taken only if checked or asked for
+    usual = [one for one in able if pdl or not one.pdl]  # PDL is taken only if checked or asked for
+    unchecked = [one for one in usual if all(trial.candidate != one for trial in trials)]
+    ranked = [*passed, *unchecked] if passed else usual
     if name == "auto":
         notify(
             f"Engine: {ranked[0]} on {subject.device}, the fastest that {'passed' if passed else 'can run'}.{reasons}"

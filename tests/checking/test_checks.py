@@ -32,7 +32,7 @@ class WithPdl(faults.Sound):
 
 @pytest.fixture(autouse=True)
 def as_on_a_card(monkeypatch, tmp_path):
-    monkeypatch.setattr(run, "check_on_a_card", checks.check_candidates)
+    monkeypatch.setattr(run, "check_on_a_card", checks.check_until_one_passes)
     monkeypatch.setattr(checks, "_this_process", {})
     monkeypatch.setattr(cache, "cache_folder", lambda: tmp_path / "cache")
     monkeypatch.setattr(loaded_row, "WARM_UP_SECONDS", 0.001)
@@ -120,10 +120,11 @@ SPEEDS = {"triton with PDL": 400.0, "triton": 300.0, "compiled": 200.0, "hf": 10
 @pytest.mark.parametrize(
     ("changes", "options", "taken", "tried"),
     [
-        ({}, {}, Candidate("triton", True), 4),
-        ({"compiled": 500.0}, {}, Candidate("compiled"), 4),
-        ({"triton with PDL": "a race"}, {}, Candidate("triton"), 4),
-        ({}, {"pdl": False}, Candidate("triton"), 3),
+        ({}, {}, Candidate("triton", True), 2),
+        ({"triton": 500.0}, {}, Candidate("triton"), 2),
+        ({"triton with PDL": "a race"}, {}, Candidate("triton"), 2),
+        ({"triton with PDL": "a race", "triton": "wrong"}, {}, Candidate("compiled"), 3),
+        ({}, {"pdl": False}, Candidate("triton"), 1),
         ({}, {"engines": "triton"}, Candidate("triton", True), 2),
         ({"compiled": 500.0}, {"pdl": True}, Candidate("triton", True), 0),
         ({}, {"engines": "triton", "pdl": False}, Candidate("triton"), 0),
@@ -135,6 +136,19 @@ def test_all_rows_take_the_fastest_that_passed(changes, options, taken, tried, m
     profile(model=model, baseline=model, out=tmp_path / "run", **OPTIONS | options)
     assert [row.choice.taken for row in store.read_manifest(tmp_path / "run").turns[0].rows] == [taken] * 2
     assert len(trials) == tried
+
+
+def test_an_engine_not_tried_is_a_fallback_and_wins_once_check_finds_it_faster(model, tmp_path, monkeypatch):
+    tried = script_trials(monkeypatch, SPEEDS | {"compiled": 500.0})
+
+    def choice(name):
+        profile(model=model, out=tmp_path / name, **OPTIONS)
+        return store.read_manifest(tmp_path / name).turns[0].rows[0].choice
+
+    assert [*map(str, choice("first").fallbacks)] == ["triton", "compiled", "hf"]
+    assert check(model, device="cpu").engines[2].examples_per_s == 500
+    tried.clear()
+    assert (choice("second").taken, tried) == (Candidate("compiled"), [])
 
 
 def test_a_named_engine_that_failed_its_check_is_not_run(model, tmp_path, monkeypatch):
@@ -180,7 +194,7 @@ def test_an_unwritable_cache_costs_only_time(model, tmp_path, monkeypatch, capsy
     (tmp_path / "cache").rmdir()
     (tmp_path / "cache").write_text("not a folder")
     (row,) = profile(model=model, out=tmp_path / "run", **OPTIONS).rows
-    assert "triton with PDL, triton, compiled and hf passed" in engine_notes(row)
+    assert "triton with PDL and triton passed" in engine_notes(row)
     assert "the cache cannot be written" in capsys.readouterr().err
 
 
