@@ -25,7 +25,7 @@ from benchmarks.workloads import model_parser
 from icot_kernels.launch import Launch
 from icot_kernels.tiles import InterpreterTiles
 from icot_kernels.tuned import TunedTiles
-from icot_perf.engines.graphs import Capturer
+from icot_perf.engines.capture import Capturer
 from icot_perf.engines.launches import list_launches
 from icot_perf.engines.triton import TritonEngine
 from icot_perf.machine.device import find_device
@@ -55,8 +55,9 @@ def block_launches(network: Network, dtype: torch.dtype, device: torch.device, l
     )
     for work in [*prefill, *step]:
         work.run()
+    # The attention of a long prompt or step takes two launches, of which the one that does the work is timed.
     own = [
-        one for one in [*prefill[:-2], *step] if isinstance(one, Launch) and one.arguments.keys() & {"weight", "keys"}
+        one for one in [*prefill[:-2], *step] if isinstance(one, Launch) and one.arguments.keys() & {"weight", "SCALE"}
     ]
     return dict(zip([*(f"prefill {name}" for name in _BLOCK), *_BLOCK, "head"], own, strict=True))
 

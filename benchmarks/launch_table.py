@@ -14,13 +14,15 @@ if __name__ == "__main__":  # or this folder's kernels.py would shadow a package
 import argparse
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import tabulate
 import torch
 import triton
 
+from benchmarks.requested_bytes import cache_bytes, requested_bytes, weight_bytes
 from icot_kernels.launch import Launch
 from icot_kernels.machine_code import REGISTERS_PER_SM, MachineCode, compile_for, faults, program_registers
 from icot_kernels.matmul import MatmulTile
@@ -33,10 +35,10 @@ from icot_perf.models.packing import pack
 
 _TABLED = ("gpt2", "mistral-7b")  # the others are like these, and get a table only if they are named
 SHAPES = ("gpt2", "gpt2-medium", "phi-3-mini", "mistral-7b")
-_BLOCK = ("qkv", "attention", "output", "up", "down")
+LONG_SHAPE, LONG_PROMPT, LONG_POSITIONS = "qwen2.5-1.5b", 4000, 8192
+_STEP_NAMES = {"attend": "attention", "attend_split": "attention", "merge_splits": "attention's merge"}
 _PROMPT_BLOCK = ("first norm", "qkv", "attention", "output", "second norm", "up", "down")
 _HEADER = ("Launch", "Calls", "Grid", "Warps", "Registers", "Shared bytes", "128-bit loads", "Narrower", "Barriers")
-_FLOAT_BYTES = 4
 
 
 class OwnProducts(GpuTiles):
@@ -58,116 +60,38 @@ def prefill_blocks(launches: Launches) -> list[Work]:
     return launches.prefill[1:-2]
 
 
+def _kind(launch: Launch) -> str:
+    return str(launch.kernel.__name__).removesuffix("_kernel")
+
+
 def named_launches(launches: Launches) -> list[tuple[str, int, Launch]]:
     """Ours, each with its name and number of calls. One block stands for all: in a prefill the last."""
-    blocks = (len(launches.step) - 2) // len(_BLOCK)
+    step = [work for work in launches.step if isinstance(work, Launch)]
+    step_names = [one.arguments.get("ROLE") or _STEP_NAMES.get(_kind(one), _kind(one)) for one in step]
+    calls = Counter(step_names)
+    named: list[tuple[str, int, Work]] = [(name, calls[name], step[step_names.index(name)]) for name in calls]
+    named.append(("prefill embed", 1, launches.prefill[0]))
     *whole_blocks, last_row = prefill_blocks(launches)
-    named = [
-        *((name, blocks, work) for name, work in zip(_BLOCK, launches.step, strict=False)),
-        ("head", 1, launches.step[-2]),
-        ("advance", 1, launches.step[-1]),
-        ("prefill embed", 1, launches.prefill[0]),
-    ]
-    names = iter(_PROMPT_BLOCK)
+    names, blocks = iter(_PROMPT_BLOCK), calls["qkv"]
     for work in whole_blocks[-(len(whole_blocks) // blocks) :]:
-        finishes = isinstance(work, Launch) and "product" in work.arguments
-        named.append((f"{named[-1][0]}, after cuBLAS" if finishes else f"prefill {next(names)}", blocks, work))
+        kind = _kind(work) if isinstance(work, Launch) else "cuBLAS"
+        special = {"finish_product": f"{named[-1][0]}, after cuBLAS", "fill_cache": "prefill cache writes"}
+        named.append((special.get(kind) or f"prefill {next(names)}", blocks, work))
     named.append(("prefill last row", 1, last_row))
-    return [(name, calls, work) for name, calls, work in named if isinstance(work, Launch)]
+    return [(name, count, work) for name, count, work in named if isinstance(work, Launch)]
 
 
 def find_faults(lines: list[Line], capability: int) -> list[str]:
     found = [f"{line.name} {fault}" for line in lines for fault in faults(line.launch, line.code, capability)]
     step = [line for line in lines if not line.name.startswith("prefill")]
-    for first, second in [*itertools.pairwise(step), (step[len(_BLOCK) - 1], step[0])]:
+    between_blocks = step[-3], step[0]
+    for first, second in [*itertools.pairwise(step), between_blocks]:
         if (
             second.launch.pdl
             and sum(program_registers(line.launch, line.code) for line in (first, second)) > REGISTERS_PER_SM
         ):
             found.append(f"{first.name} and {second.name} do not fit in an SM together")
     return found
-
-
-def weight_bytes(work: Work) -> int:
-    return _bytes(work, "weight", "bias", "gain", "shift") if isinstance(work, Launch) else work.weight.nbytes
-
-
-def requested_bytes(work: Work, positions: int) -> int:
-    """The sum, over a launch's programs, of the distinct bytes that each loads from global memory.
-
-    `positions` is the prompt's length in a prefill. In a step it counts the cached positions and the new one.
-    """
-    if not isinstance(work, Launch):
-        raise ValueError("What cuBLAS requests is not known. List the launches with OwnProducts.")
-    return _REQUESTS[work.kernel.__name__](work, positions)
-
-
-def _bytes(launch: Launch, *names: str) -> int:
-    return sum(launch.arguments[name].nbytes for name in names if launch.arguments.get(name) is not None)
-
-
-def _row_bytes(launch: Launch, *names: str) -> int:
-    return sum(launch.arguments[name][0].nbytes for name in names if launch.arguments[name] is not None)
-
-
-def _matvec_requests(launch: Launch, positions: int) -> int:
-    once = _bytes(launch, "weight", "bias") + launch.arguments["ACCUMULATE"] * _bytes(launch, "out")
-    return int(once + launch.grid[0] * _bytes(launch, "x", "gain", "shift"))
-
-
-def _matmul_requests(launch: Launch, positions: int) -> int:
-    row_tiles, output_tiles, _ = launch.grid
-    return row_tiles * _bytes(launch, "weight", "bias") + output_tiles * _bytes(launch, "x")
-
-
-def _finish_product_requests(launch: Launch, positions: int) -> int:
-    return _bytes(launch, "product") + launch.grid[0] * _bytes(launch, "bias")
-
-
-def _add_norm_requests(launch: Launch, positions: int) -> int:
-    return _bytes(launch, "residual", "parts") + launch.grid[0] * _bytes(launch, "bias", "gain", "shift", "length")
-
-
-def _embed_requests(launch: Launch, positions: int) -> int:
-    row = _row_bytes(launch, "ids", "token_table", "position_table")
-    return positions * row + launch.grid[0] * _bytes(launch, "length")
-
-
-def _advance_requests(launch: Launch, positions: int) -> int:
-    whole = _bytes(launch, "best", "state", "limits", "other_eos_ids")
-    return whole + _row_bytes(launch, "token_table", "position_table")
-
-
-def _attend_requests(launch: Launch, positions: int) -> int:
-    """Each program of a head reads all of its keys, and a part of its values."""
-    arguments = launch.arguments
-    new_row = arguments["SIZE"] * _FLOAT_BYTES
-    old_rows = (min(positions, arguments["WINDOW"] or positions) - 1) * arguments["keys"][0, 0].nbytes
-    small = _bytes(launch, "position", "query_gain", "key_gain") + _row_bytes(launch, "cos", "sin")
-    return int(math.prod(launch.grid) * (old_rows + 2 * new_row + small) + launch.grid[0] * (old_rows + new_row))
-
-
-def _attend_prompt_requests(launch: Launch, positions: int) -> int:
-    """A program reads its own queries, and the keys and values of every tile that they can see."""
-    (heads, tiles), tile, window = launch.grid, launch.arguments["POSITIONS"], launch.arguments["WINDOW"]
-    row, seen = launch.arguments["SIZE"] * _FLOAT_BYTES, 0
-    for own in range(0, tiles * tile, tile):
-        first = max(own - window + 1, 0) // tile * tile if window else 0
-        seen += max(min(own + tile, positions) - first, 0)
-    small = tiles * _bytes(launch, "length", "query_gain", "key_gain")
-    return int(heads * (positions * row + seen * (2 * row + _row_bytes(launch, "cos", "sin")) + small))
-
-
-_REQUESTS: dict[str, Callable[[Launch, int], int]] = {
-    "matvec_kernel": _matvec_requests,
-    "matmul_kernel": _matmul_requests,
-    "finish_product_kernel": _finish_product_requests,
-    "add_norm_kernel": _add_norm_requests,
-    "embed_kernel": _embed_requests,
-    "advance_kernel": _advance_requests,
-    "attend_kernel": _attend_requests,
-    "attend_prompt_kernel": _attend_prompt_requests,
-}
 
 
 def summary(own: Launches, default: Launches, length: int) -> str:
@@ -184,12 +108,25 @@ def summary(own: Launches, default: Launches, length: int) -> str:
     return text
 
 
-def table(lines: list[Line], length: int) -> str:
+def long_summary(launches: Launches) -> str:
+    attention = [work for name, _, work in named_launches(launches) if name.startswith("attention")]
+    cache_mb = cache_bytes(attention[0], LONG_POSITIONS) / 1e6
+    requested_mb = sum(requested_bytes(launch, LONG_POSITIONS) for launch in attention) / 1e6
+    return (
+        f"This is a step at {LONG_POSITIONS:,} positions and a prefill of {LONG_PROMPT:,} tokens. A token takes "
+        f"{len(launches.step)} launches and {sum(map(weight_bytes, launches.step)) / 1e6:,.0f} MB of weights.\n"
+        f"A block's attention has {math.prod(attention[0].grid)} programs. With its merge it requests "
+        f"{requested_mb:.1f} MB for {cache_mb:.1f} MB of cache, {requested_mb / cache_mb:.2f} times as much.\n"
+        "A long prefill leaves its products to cuBLAS, so they are not listed."
+    )
+
+
+def table(lines: list[Line], prompt_length: int, step_positions: int) -> str:
     rows = [
         (
             *(name, calls, " × ".join(map(str, launch.grid)), launch.warps, code.registers, code.shared_bytes),
             *(code.wide_loads, code.narrow_loads, code.barriers, f"{weight_bytes(launch):,}"),
-            f"{requested_bytes(launch, length if name.startswith('prefill') else length + 1):,}",
+            f"{requested_bytes(launch, prompt_length if name.startswith('prefill') else step_positions):,}",
         )
         for name, calls, launch, code in lines
     ]
@@ -202,7 +139,7 @@ def introduction(options: argparse.Namespace) -> str:
         "# Launches of the triton engine\n\n"
         f"Generated by `python benchmarks/launch_table.py` with Triton {triton.__version__}: the default tiles, "
         f"compiled for sm_{options.capability} in {options.dtype} with PDL {'on' if options.pdl else 'off'}, for a "
-        f"prompt of {options.prompt_length} tokens and the step after it.\n"
+        f"prompt of {options.prompt_length} tokens and the step after it, unless a section says otherwise.\n"
         "Nothing here was run. Loads and barriers are instructions in the machine code.\n\n"
         "The bytes requested are the distinct bytes that each program of one call loads from global memory, summed "
         "over its programs.\nThe L2 cache can serve what several programs request, so this is not the traffic to the "
@@ -234,8 +171,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
         lines = [Line(name, calls, launch, compile_for(launch, capability)) for name, calls, launch in named]
         print(f"## {shape}\n\n{summary(own, default, length)}\n")
         if options.shapes is not SHAPES or shape in _TABLED:
-            print(f"{table(lines, length)}\n")
+            print(f"{table(lines, length, length + 1)}\n")
         found += [f"{shape}: {fault}" for fault in find_faults(lines, capability)]
+    if options.shapes is SHAPES or LONG_SHAPE in options.shapes:
+        weights = pack(open_checkpoint(f"random:{LONG_SHAPE}").network, getattr(torch, options.dtype))
+        long = list_launches(weights, GpuTiles(), options.pdl, LONG_PROMPT, LONG_POSITIONS)
+        lines = [Line(name, calls, one, compile_for(one, capability)) for name, calls, one in named_launches(long)]
+        print(f"## {LONG_SHAPE} at long positions\n\n{long_summary(long)}\n")
+        print(table(lines, LONG_PROMPT, LONG_POSITIONS))
+        found += [f"{LONG_SHAPE} at long positions: {fault}" for fault in find_faults(lines, capability)]
     sys.stderr.writelines(f"{fault}\n" for fault in found)
     return int(bool(found))
 

@@ -13,8 +13,9 @@ from icot_kernels.operands import normalize
 from icot_kernels.protocol import EMPTY, POSITION, STATE_SIZE
 from icot_perf.engines import forward
 from icot_perf.engines.bound import Compiled
+from icot_perf.engines.capture import Capturer
 from icot_perf.engines.cpu_decoder import CpuDecoder
-from icot_perf.engines.graphs import Capturer, round_up
+from icot_perf.engines.graphs import round_up
 from icot_perf.engines.packed import PackedEngine
 from icot_perf.engines.runner import Runner, Workload
 from icot_perf.engines.stepwise import graph_runner
@@ -23,6 +24,7 @@ from icot_perf.models.network import Network
 from icot_perf.models.weights import Weights
 
 _run_block, _pick = Compiled(forward.run_block), Compiled(forward.pick)
+_PIECE_ROWS = 256  # a block takes a long prompt in pieces: its scores are rows × positions for each head
 
 
 class CompiledEngine(PackedEngine):
@@ -53,11 +55,11 @@ class CompiledEngine(PackedEngine):
 
 class CompiledDecoder:
     def __init__(self, weights: Weights, workload: Workload) -> None:
-        self._weights = weights
+        self._weights = weights = weights.reaching(workload.positions)
         self._special_ids = workload.banned_id, workload.other_eos_ids
         self.device = device = weights.token_table.device
         # One more than any span, or the compiler would treat a full cache as a case of its own.
-        capacity = self.span(self.padded(max(workload.prompt_lengths)) + workload.positions) + 1
+        capacity = self.span(self._most_reach(workload)) + 1
         self._cache = weights.new_cache(capacity)
         self.cache_bytes = sum(keys.nbytes + values.nbytes for keys, values in self._cache)
         self._counting = torch.arange(capacity, dtype=torch.int32, device=device)
@@ -73,6 +75,13 @@ class CompiledDecoder:
         torch._dynamo.maybe_mark_dynamic(self._posted, 0)
         for cache in (cache for pair in self._cache for cache in pair):
             torch._dynamo.maybe_mark_dynamic(cache, 1)
+        for table in (table for block in weights.blocks for table in (block.attention.cos, block.attention.sin)):
+            if table is not None:
+                torch._dynamo.maybe_mark_dynamic(table, 0)
+
+    def _most_reach(self, workload: Workload) -> int:
+        """A hidden pass after a padded prompt looks further than any position that is filled."""
+        return max(workload.positions, self.padded(max(workload.prompt_lengths)) + workload.most_extra_positions)
 
     def padded(self, length: int) -> int:
         return round_up(length, max(4, (1 << length.bit_length()) // 16))
@@ -109,7 +118,7 @@ class CompiledDecoder:
 
     def pick(self, limits: Tensor, outbox: Tensor) -> None:
         self._run_pick(limits)
-        self._post(outbox)
+        self._post(outbox[:1])
 
     def step(self, span: int, limits: Tensor, outbox: Tensor) -> None:
         self._reach = span
@@ -120,25 +129,35 @@ class CompiledDecoder:
             for call in self._steps[span]:
                 call()
         else:
-            self._steps[span] = [*self._run_blocks(self._x, self._step_position), self._run_pick(limits)]
-        self._post(outbox)
+            self._steps[span] = [*self._run_blocks([(self._x, self._step_position)]), self._run_pick(limits)]
+        self._post(outbox[:span])  # no more tokens than positions
 
     def _pass(self, embeddings: Tensor, positions: Tensor, edit: Edit | None = None) -> None:
         self.passes += 1
         x = forward.place(embeddings, self._weights.position_table, positions)
-        self._run_blocks(x, positions, edit)
-        self._x.copy_(x[-1:])
+        pieces = [(x, positions)]
+        if len(x) > _PIECE_ROWS:  # as copies, since the compiled code would be specialised on what a view is part of
+            views = zip(x.split(_PIECE_ROWS), positions.split(_PIECE_ROWS), strict=True)
+            pieces = [(rows.clone(), places.clone()) for rows, places in views]
+        self._run_blocks(pieces, edit)
+        self._x.copy_(pieces[-1][0][-1:])
 
-    def _run_blocks(self, x: Tensor, positions: Tensor, edit: Edit | None = None) -> list[Callable[[], object]]:
-        visible = self._counting[: self._reach].clone()
-        for sized in (visible, x, positions) if len(x) > 1 else (visible,):
-            torch._dynamo.maybe_mark_dynamic(sized, 0)
+    def _run_blocks(self, pieces: list[tuple[Tensor, Tensor]], edit: Edit | None = None) -> list[Callable[[], object]]:
+        """Each piece is rows of the stream, which are updated, and their positions."""
+        reach, arguments = self._reach - sum(len(x) for x, _ in pieces), []  # each piece sees no later piece
+        for x, positions in pieces:
+            reach += len(x)
+            visible = self._counting[:reach].clone()
+            for sized in (visible, x, positions) if len(x) > 1 else (visible,):
+                torch._dynamo.maybe_mark_dynamic(sized, 0)
+            arguments.append((x, positions, visible))
         calls = []
         for index, (block, (keys, values)) in enumerate(zip(self._weights.blocks, self._cache, strict=True)):
-            if edit is not None:
-                edited = edit(index, x[-1:].to(keys.dtype, copy=True)).float()
-                x.copy_(torch.where((positions == self._position)[:, None], edited, x))
-            calls.append(_run_block(x, block, keys, values, positions, visible))
+            edited = None if edit is None else edit(index, pieces[-1][0][-1:].to(keys.dtype, copy=True)).float()
+            for x, positions, visible in arguments:
+                if edited is not None:
+                    x.copy_(torch.where((positions == self._position)[:, None], edited, x))
+                calls.append(_run_block(x, block, keys, values, positions, visible))
         return calls
 
     def _run_pick(self, limits: Tensor) -> Callable[[], object]:

@@ -30,7 +30,8 @@ class CpuDecoder:
         self._weights, self._workload = weights, workload
         library = load_library(usable_folder(), compiler(), own_variant())
         threads = threads_for(weights.bytes_per_token())
-        self._kernels = CpuBlocks(library, weights.blocks, weights.head, workload.positions, threads)
+        blocks = weights.reaching(workload.positions).blocks
+        self._kernels = CpuBlocks(library, blocks, weights.head, workload.positions, threads)
         self.cache_bytes = self._kernels.cache_bytes
         self._x = torch.zeros(1, weights.token_table.shape[1])  # the stream at the last position
         self.picked_logits = torch.zeros(weights.head.outputs)
@@ -86,7 +87,7 @@ class CpuDecoder:
 
     def step(self, span: int, limits: Tensor, outbox: Tensor) -> None:
         if not self._done:
-            self._pass(self.embed(self._token))
+            self._pass(self._weights.token_table[self._token : self._token + 1])
             self.pick(limits, outbox)
 
     def _pass(self, embeddings: Tensor, edit: Edit | None = None) -> None:

@@ -1,23 +1,26 @@
 """The host's side of both fast engines: captured phases, replayed until the device says that it has stopped."""
 
 import time
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import NamedTuple, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from icot_kernels.protocol import EMPTY, LIMITS_SIZE, NOT_A_NUMBER
-from icot_perf.engines.runner import Request, Runner, Workload, collector_paused, not_a_number
+from icot_perf.engines.capture import Capturer, Replay
+from icot_perf.engines.own_operations import KeptConstants, OperationCounter, under
+from icot_perf.engines.runner import Request, Runner, Workload, not_a_number
 from icot_perf.errors import RunError
 from icot_perf.methods.method import Decoder, Model, Prompt
 
-Replay = Callable[[], None]
 TOKEN_TIMEOUT_S = 60.0
-_VARIANTS = 256  # shapes × dtypes that one process may compile; torch's own limit is 8
-_IDS_START = LIMITS_SIZE + 1  # a request is the limits, the prompt's length, and its ids
+_PATIENCE_S = 0.1  # after this long without a token, the host asks the device whether it has failed
+# A request is the limits, the prompt's length with the next shorter ones, and the prompt's ids.
+_COUNTDOWN = np.arange(65, dtype=np.int32)
+_IDS_START = LIMITS_SIZE + len(_COUNTDOWN)
 
 
 class DeviceDecoder(Decoder, Protocol):
@@ -46,48 +49,15 @@ class DeviceDecoder(Decoder, Protocol):
         """A pass over the next input, then `pick`. Every call has the same two tensors."""
 
 
-class Capturer:
-    """Turns a phase into its replay. On a CPU that is the phase itself."""
+class _PostedPrompt(Prompt):
+    """The host posts the prompt's shorter lengths with it, so leaving ids out takes no operation on the device."""
 
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
-        self.asynchronous = device.type == "cuda"
-        # One pool will do: whatever outlives a phase is in a buffer that was allocated before it.
-        self._pool = torch.cuda.graph_pool_handle() if self.asynchronous else None
-        self._stream = torch.cuda.Stream(device) if self.asynchronous else None
+    shorter: Tensor = torch.empty(0)  # the length less 1, less 2, and so on
 
-    def compile(self, phase: Replay) -> None:
-        """Run it for the first time, also in the middle of a timed call, where compiling is otherwise an error."""
-        with (
-            torch._dynamo.config.patch(recompile_limit=_VARIANTS, accumulated_recompile_limit=_VARIANTS),
-            torch.compiler.set_stance("default") if _compiling_is_an_error() else nullcontext(),
-        ):
-            phase()
-
-    def capture(self, phase: Replay, before: Replay = lambda: None) -> Replay:
-        """The phase is run up to twice, each time after `before`."""
-        before()
-        self.compile(phase)
-        if not self.asynchronous:
-            return phase
-        graph = torch.cuda.CUDAGraph()
-        before()
-        self.synchronize()
-        with torch.cuda.stream(self._stream):
-            phase()  # cuBLAS allocates its workspace on a stream's first use
-        self.synchronize()
-        # Freeing an earlier runner's graph in the middle of a capture would void it.
-        with collector_paused(), torch.cuda.graph(graph, pool=self._pool, stream=self._stream):
-            phase()
-        return graph.replay
-
-    def synchronize(self) -> None:
-        if self.device.type == "cuda":
-            torch.cuda.synchronize(self.device)
-
-
-def _compiling_is_an_error() -> bool:
-    return bool(torch._dynamo.eval_frame._stance.stance == "fail_on_recompile")
+    def without_last(self, count: int) -> Prompt:
+        if not 0 < count <= len(self.shorter):
+            return super().without_last(count)
+        return Prompt(self.ids, self.shorter[count - 1 : count], count)
 
 
 class Opened(NamedTuple):
@@ -105,6 +75,9 @@ class GraphRunner(Runner):
         self._model, self._decoder = Model(tuple(decoders), extras), decoders[-1]
         self._workload = workload
         self._capturer = capturer
+        self._think = workload.think
+        if capturer.device.type == "cuda" and not workload.stepwise:
+            self._think = under(KeptConstants(capturer.device), workload.think)
         self._decoders = decoders
         self.held_bytes = sum(decoder.cache_bytes for decoder in decoders)
         pinned, longest = capturer.device.type == "cuda", self._decoder.padded(max(workload.prompt_lengths))
@@ -152,9 +125,28 @@ class GraphRunner(Runner):
     def logits(self) -> Tensor:
         return self._decoder.picked_logits
 
+    @torch.no_grad()
+    def own_operations(self, request: Request) -> int:
+        self.generate(request := request._replace(max_new_tokens=1))  # it posts the request, and captures what is new
+        self.settle()
+        think, counter = self._think, OperationCounter()  # type: ignore[no-untyped-call]
+        self._think = under(counter, think)
+        try:
+            self._think_on_the_host(request)
+        finally:
+            self._think = think
+            self.settle()
+        return counter.count
+
     def _post(self, request: Request) -> None:
-        words = (request.max_new_tokens, request.eos_id, request.eos_count, len(request.prompt_ids))
-        self._request_words[: _IDS_START + len(request.prompt_ids)] = words + request.prompt_ids
+        words, length = self._request_words, len(request.prompt_ids)
+        words[:LIMITS_SIZE] = request.max_new_tokens, request.eos_id, request.eos_count
+        words[LIMITS_SIZE:_IDS_START] = length - _COUNTDOWN
+        words[_IDS_START : _IDS_START + length] = request.prompt_ids
+
+    def _think_on_the_host(self, request: Request) -> None:
+        """Open a call with `think` running as Python, and not as its graph."""
+        self._opening(self._padded[len(request.prompt_ids)])
 
     def _capture_openings(self) -> None:
         """One graph for each bucket of prompts, the shortest last."""
@@ -179,17 +171,24 @@ class GraphRunner(Runner):
     def _opening(self, padded: int) -> None:
         self._request.copy_(self._host_request, non_blocking=True)
         before = sum(decoder.passes for decoder in self._decoders)
-        self._workload.think(self._model, self._prompt(padded))
+        self._think(self._model, self._prompt(padded))
         self._opening_passes[padded] = sum(decoder.passes for decoder in self._decoders) - before
         self._decoder.pick(self._request[:LIMITS_SIZE], self._outbox)
 
     def _prompt(self, ids: int) -> Prompt:
-        return Prompt(self._request[_IDS_START : _IDS_START + ids], self._request[LIMITS_SIZE:_IDS_START])
+        lengths = self._request[LIMITS_SIZE:_IDS_START]
+        prompt = _PostedPrompt(self._request[_IDS_START : _IDS_START + ids], lengths[:1])
+        prompt.shorter = lengths[1:]
+        return prompt
 
     def _receive(self, index: int) -> int:
-        deadline = time.monotonic() + TOKEN_TIMEOUT_S
+        started = time.monotonic()
         while (word := self._outbox_words.item(index)) == EMPTY:
-            if time.monotonic() > deadline:
+            if (waited := time.monotonic() - started) < _PATIENCE_S:
+                continue
+            if self._capturer.is_idle() and self._outbox_words.item(index) == EMPTY:
+                raise RunError(f"The device finished its work and gave no token {index}. Please report this.")
+            if waited > TOKEN_TIMEOUT_S:
                 raise RunError(f"The device gave no token for {TOKEN_TIMEOUT_S:.0f} s. Check it with nvidia-smi.")
         if word == NOT_A_NUMBER:
             raise not_a_number(index, in_reference=False)

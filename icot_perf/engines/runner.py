@@ -45,7 +45,7 @@ class Workload(NamedTuple):
     think: Callable[[Model, Prompt], None]
     banned_id: int | None
     prompt_lengths: frozenset[int]
-    extra_positions: int  # the most that `think` fills beyond the prompt's ids
+    extra_positions: int  # those that `think` leaves filled beyond the prompt's ids, or the most if they vary
     max_new_tokens: int
     positions: int  # the most that any request takes in all
     may_pad: bool = True  # False if `think` acts on the number of the prompt's ids, which padding would change
@@ -55,6 +55,12 @@ class Workload(NamedTuple):
     context: int = MAX_CONTEXT
     own_loop: Callable[[Any, list[int]], Any] | None = None  # the method's `generate`
     is_lent: bool = False  # the weights are those of the user's module in memory
+    peak_positions: int = 0  # the most that `think` fills beyond the prompt's ids before a later prefill starts afresh
+
+    @property
+    def most_extra_positions(self) -> int:
+        """The most that any decoder holds beyond the prompt's ids before the first token."""
+        return max(self.extra_positions, self.peak_positions, 0)
 
     def cap(self, request: Request, filled: int) -> int:
         """The most tokens that may follow the positions that `think` has filled."""
@@ -124,6 +130,10 @@ class Runner(ABC):
     def logits(self) -> Tensor:
         """Those from which the latest phase picks, as [vocabulary]. The next phase may overwrite them."""
         raise NotImplementedError
+
+    def own_operations(self, request: Request) -> int:
+        """How many torch operations the method itself adds to a call, between passes that the engine has fused."""
+        return 0
 
 
 class Engine(ABC):

@@ -1,5 +1,6 @@
 """Hidden passes that the host decides between: each pass is a captured graph, and `think` runs as plain Python."""
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
@@ -7,7 +8,8 @@ import torch
 from torch import Tensor
 
 from icot_kernels.protocol import LIMITS_SIZE, MAX_NEW_TOKENS
-from icot_perf.engines.graphs import Capturer, DeviceDecoder, GraphRunner, Opened, Replay
+from icot_perf.engines.capture import Capturer, PausingPhase, Replay
+from icot_perf.engines.graphs import DeviceDecoder, GraphRunner, Opened
 from icot_perf.engines.runner import Request, Workload, seed_generators
 from icot_perf.errors import InputError
 from icot_perf.methods.method import Edit, Model, Prompt
@@ -46,7 +48,7 @@ class StepwiseRunner(GraphRunner):
             for decoder in self._replaying:
                 decoder.start(request)
             try:
-                self._workload.think(self.watched(self._stepwise_model), self._prompt(len(request.prompt_ids)))
+                self._think(self.watched(self._stepwise_model), self._prompt(len(request.prompt_ids)))
                 break
             except _NotCaptured as missing:
                 self._capturer.synchronize()
@@ -56,6 +58,9 @@ class StepwiseRunner(GraphRunner):
         self._request_words[MAX_NEW_TOKENS] = cap = self._workload.cap(request, filled)
         self._pick()
         return Opened(filled, sum(decoder.passes for decoder in self._replaying), cap)
+
+    def _think_on_the_host(self, request: Request) -> None:
+        self.generate(request)
 
     def _pick_within_limits(self) -> None:
         """They are sent again, since the room for tokens is known only now."""
@@ -72,11 +77,12 @@ class ReplayingDecoder:
         self.device, self.embed = decoder.device, decoder.embed
         self._ids = torch.zeros(decoder.padded(max(workload.prompt_lengths)), dtype=torch.int32, device=self.device)
         self._length = self._ids.new_ones(1)
-        self._hidden, self._logits = decoder.embed(0).clone(), decoder.picked_logits[None].clone()
+        self._hidden, self._logits = decoder.embed(0), decoder.picked_logits[None].clone()
         self._head = capturer.capture(self._keep_logits)
         self._prefills: dict[int, Replay] = {}  # by padded length
         self._appends: dict[tuple[int, int], tuple[Tensor, Replay]] = {}  # by rows and span, with its input
-        self._edited: set[int] = set()  # the padded lengths whose kernels an edited prefill has compiled
+        self._edited: dict[int, PausingPhase] = {}  # by padded length: a graph for each block, and edits between
+        self._stream = self._hidden.clone()  # what those edits are given, and what they give
         self.passes = self.filled = self._prompt_length = 0
 
     def start(self, request: Request) -> None:
@@ -91,11 +97,12 @@ class ReplayingDecoder:
         if edit is None and padded not in self._prefills:
             raise _NotCaptured(partial(self.capture_prefill, padded))
         if edit is not None and padded not in self._edited:
-            raise _NotCaptured(partial(self._compile_edited, padded))
+            raise _NotCaptured(partial(self._capture_edited, padded))
         if edit is None:
             self._prefills[padded]()
-        else:  # it may read values, so no graph can hold it
-            self._run_prefill(padded, edit)
+        else:  # the edit may read values, so no graph can hold it
+            blocks = itertools.count()
+            self._edited[padded](lambda: self._stream.copy_(edit(next(blocks), self._stream.clone())))
         self.passes, self.filled = self.passes + 1, len(prompt.ids) - prompt.dropped
 
     def append(self, embeddings: Tensor) -> None:
@@ -118,9 +125,16 @@ class ReplayingDecoder:
     def capture_prefill(self, padded: int) -> None:
         self._prefills[padded] = self._capturer.capture(partial(self._run_prefill, padded))
 
-    def _compile_edited(self, padded: int) -> None:
-        self._capturer.compile(partial(self._run_prefill, padded, lambda block, stream: stream))
-        self._edited.add(padded)
+    def _capture_edited(self, padded: int) -> None:
+        def phase(pause: Callable[[], object]) -> None:
+            def hand_over(block: int, stream: Tensor) -> Tensor:
+                self._stream.copy_(stream)
+                pause()
+                return self._stream
+
+            self._run_prefill(padded, hand_over)
+
+        self._edited[padded] = self._capturer.capture_in_pieces(phase)
 
     def _capture_append(self, rows: int, span: int) -> None:
         buffer = self._hidden.new_zeros(rows, self._hidden.shape[1])

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from icot_perf.engines.graphs import Capturer
+from icot_perf.engines.capture import Capturer
 from icot_perf.engines.packed import PackedEngine
 from icot_perf.engines.runner import Runner, Workload
 from icot_perf.engines.stepwise import graph_runner
@@ -59,7 +59,9 @@ class TritonEngine(PackedEngine):
         from icot_kernels.tuned import TunedTiles
 
         tiles = TunedTiles(self.tuned_tiles)
-        for weights in (pack(network, dtype) for network in networks):
-            block = weights.blocks[0]
-            tiles.use_all((block.qkv, block.output, block.up, block.down), block.attention, weights.head)
+        for network in networks:
+            weights = pack(network, dtype)
+            block, attentions = weights.blocks[0], {one.attention.window: one.attention for one in weights.blocks}
+            linears = block.qkv, block.output, block.up, block.down
+            tiles.use_all(linears, list(attentions.values()), weights.head, network.context)
         return dict(tiles.used)

@@ -1,24 +1,28 @@
-"""A decoder as lists of kernel launches: five a block for one position, and two to pick a token."""
+"""A decoder as lists of kernel launches: five a block for one position, six past 512, and two to pick a token."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from operator import methodcaller
 
 import torch
 from torch import Tensor
 
+from icot_kernels.add_norm import add_norm
 from icot_kernels.advance import advance
 from icot_kernels.attend import attend
 from icot_kernels.attend_prompt import attend_prompt
+from icot_kernels.attend_split import attend_split, scratch_size
 from icot_kernels.embed import embed
+from icot_kernels.feed import feed
 from icot_kernels.launch import Launch
 from icot_kernels.matvec import matvec
-from icot_kernels.operands import Linear, normalize
+from icot_kernels.operands import Linear, Norm
 from icot_kernels.protocol import POSITION, STATE_SIZE
-from icot_kernels.tiles import SPANS, GpuTiles
-from icot_perf.engines.forward import place
+from icot_kernels.tiles import LONG_SPANS, GpuTiles, span_of
 from icot_perf.engines.graphs import round_up
 from icot_perf.engines.runner import Workload
 from icot_perf.engines.triton_prompt import ManyRows, Work
+from icot_perf.methods.feeding import Projection
 from icot_perf.methods.method import Edit, Prompt
 from icot_perf.models.weights import Weights
 
@@ -31,8 +35,8 @@ class TritonDecoder:
     ) -> None:
         """Every launch goes through `launch`, so that they can be listed as well as run."""
         self._launch = launch
-        self._weights = weights
-        self._banned_id = workload.banned_id
+        self._weights = weights.reaching(workload.positions)
+        self._banned_id, self._positions = workload.banned_id, workload.positions
         self._tiles = tiles
         self._pdl = pdl
         self.device = weights.token_table.device
@@ -49,55 +53,42 @@ class TritonDecoder:
         self._residual, self._qkv, self._mixed, self._inner, self.picked_logits = (
             torch.zeros(width, device=self.device) for width in widths
         )
+        self._row = self._residual[None]
+        is_long = span_of(workload.positions) in LONG_SPANS
+        self._splits = torch.zeros(scratch_size(block.attention) * is_long, device=self.device)
         self._best = torch.zeros(tiles.matvec(head).programs(head), dtype=torch.int64, device=self.device)
-        self._many = ManyRows(
-            weights, self.padded(max(workload.prompt_lengths) + max(workload.extra_positions, 0)), tiles, pdl
-        )
+        most_rows = self.padded(max(workload.prompt_lengths) + workload.most_extra_positions)
+        self._many = ManyRows(weights, most_rows, tiles, pdl)
+        self._counting = torch.arange(most_rows + 1, dtype=torch.int32, device=self.device)
 
     def padded(self, length: int) -> int:
-        return round_up(length, 16 if length <= 64 else 64)
+        """Past 1,024 the buckets grow with the length, so that each doubling adds eight graphs."""
+        return round_up(length, 16 if length <= 64 else max(64, (1 << (length - 1).bit_length()) // 16))
 
     def span(self, positions: int) -> int:
-        return next(span for span in SPANS if positions <= span)
+        return span_of(positions)
 
     def prefill(self, prompt: Prompt, edit: Edit | None = None) -> None:
-        weights, self._reach = self._weights, len(prompt.ids)
-        self.passes += 1
-        residual, tables = self._many.residual[: self._reach], (weights.token_table, weights.position_table)
-
-        def attention(index: int, qkv: Tensor, out: Tensor) -> list[Launch]:
-            heads, (keys, values) = weights.blocks[index].attention, self._cache[index]
-            tile = self._tiles.attend_prompt(heads, keys.element_size())
-            return [attend_prompt(qkv, heads, keys, values, out, prompt.length, tile, pdl=self._pdl)]
-
-        def edit_last(index: int) -> None:
-            assert edit is not None
-            last = self._position.long()
-            residual.index_copy_(0, last, edit(index, residual.index_select(0, last).to(tables[0].dtype)).float())
-
+        rows, tables = len(prompt.ids), (self._weights.token_table, self._weights.position_table)
+        self.passes, self._reach = self.passes + 1, rows
+        residual = self._many.residual[:rows]
         self._launch(embed(prompt.ids, prompt.length, *tables, residual, self.state, self._tiles.rows))
-        self._run(self._many.launches(len(residual), prompt.length, self._residual, attention, edit and edit_last))
+        attention = partial(self._attend_rows, prompt.length, None)
+        self._run(self._many.launches(rows, prompt.length, self._residual, attention, edit))
 
     def append(self, embeddings: Tensor, span: int | None = None) -> None:
-        count = len(embeddings)
-        positions = self._position + torch.arange(1, count + 1, dtype=torch.int32, device=self.device)
-        self._position += count
-        self._reach += count
-        self.passes += 1
-        x, span = place(embeddings, self._weights.position_table, positions), span or self.span(self._reach)
-        if count == 1:
-            self._residual.copy_(x[0])
-            self._run_blocks(span)
-            return
+        # Never under PDL: the method's own work comes before it, and that may be a copy.
+        self._pass(embeddings.contiguous(), None, None, span, pdl=False)
 
-        def attention(index: int, qkv: Tensor, out: Tensor) -> list[Launch]:
-            """Row by row, and never overlapping: each reads at its start what the one before wrote to the cache."""
-            rows = zip(qkv, out, positions[:, None], strict=True)
-            return [self._attend(index, *row, span, pdl=False) for row in rows]
-
-        self._many.residual[:count].copy_(x)
-        length = torch.full((1,), count, dtype=torch.int32, device=self.device)
-        self._run(self._many.launches(count, length, self._residual, attention))
+    def feed_back(self, projection: Projection, then: int | None) -> None:
+        """As `methods.feeding` describes it, in one launch and one more for each linear layer."""
+        x, norm = self._row, self._weights.head.norm
+        for linear in projection.linears:
+            out = self._row.new_empty(1, linear.outputs)
+            self._launch(self._project("latent", x[0], linear._replace(norm=norm), out[0]))
+            x, norm = out, None
+        token = None if then is None else self._weights.token_table[then : then + 1]
+        self._pass(x, projection.norm or norm, token, None, self._pdl)
 
     def rewind(self) -> None:
         self._position.fill_(-1)
@@ -106,7 +97,9 @@ class TritonDecoder:
         return self._weights.embed(ids)
 
     def last_hidden(self) -> Tensor:
-        return normalize(self._residual[None], self._weights.head.norm).to(self._weights.token_table.dtype)
+        hidden = self._weights.token_table.new_empty(self._row.shape)
+        self._launch(add_norm(self._row, None, None, self._weights.head.norm, hidden, 1, pdl=self._pdl))
+        return hidden
 
     def logits(self) -> Tensor:
         self._launch(self._head())
@@ -132,29 +125,50 @@ class TritonDecoder:
         self._run_blocks(span)
         self.pick(limits, outbox)
 
+    def _pass(self, x: Tensor, norm: Norm | None, token: Tensor | None, span: int | None, pdl: bool) -> None:
+        rows = len(x) + (token is not None)
+        self.passes, self._reach = self.passes + 1, self._reach + rows
+        residual = self._row if rows == 1 else self._many.residual[:rows]
+        self._launch(feed(x, norm, token, self._weights.position_table, residual, self._position, pdl=pdl))
+        if rows == 1:
+            self._run_blocks(span or self.span(min(self._reach, self._positions)))
+        else:
+            length = self._counting[rows : rows + 1]
+            attention = partial(self._attend_rows, length, self._position)
+            self._run(self._many.launches(rows, length, self._residual, attention))
+
     def _run_blocks(self, span: int) -> None:
         for index, block in enumerate(self._weights.blocks):
-            self._launch(self._project(self._residual, block.qkv, self._qkv))
-            self._launch(self._attend(index, self._qkv, self._mixed, self._position, span, self._pdl))
-            self._launch(self._project(self._mixed, block.output, self._residual))
-            self._launch(self._project(self._residual, block.up, self._inner))
-            self._launch(self._project(self._inner, block.down, self._residual))
+            self._launch(self._project("qkv", self._residual, block.qkv, self._qkv))
+            self._run(self._attend(index, span))
+            self._launch(self._project("output", self._mixed, block.output, self._residual))
+            self._launch(self._project("up", self._residual, block.up, self._inner))
+            self._launch(self._project("down", self._inner, block.down, self._residual))
 
-    def _project(self, x: Tensor, linear: Linear, out: Tensor) -> Launch:
+    def _project(self, role: str, x: Tensor, linear: Linear, out: Tensor) -> Launch:
         tile = self._tiles.matvec(linear)
         if out is self._qkv:  # attention reads the position and the old cache rows before its wait
             tile = tile._replace(late_trigger=True)
-        return matvec(x, linear, out, tile, pdl=self._pdl, accumulate=out is self._residual)
+        return matvec(x, linear, out, tile, pdl=self._pdl, role=role, accumulate=out is self._residual)
 
-    def _attend(self, index: int, qkv: Tensor, out: Tensor, position: Tensor, span: int, pdl: bool) -> Launch:
+    def _attend(self, index: int, span: int) -> Sequence[Launch]:
         attention, (keys, values) = self._weights.blocks[index].attention, self._cache[index]
-        tile = self._tiles.attend(attention, keys.element_size(), span)
-        return attend(qkv, attention, keys, values, out, position, tile, span=span, pdl=pdl)
+        operands = self._qkv, attention, keys, values, self._mixed, self._position
+        span = span_of(min(span, attention.window or span))
+        if span in LONG_SPANS:
+            split = self._tiles.attend_split(attention, keys.element_size(), span)
+            return attend_split(*operands, split, scratch=self._splits, pdl=self._pdl)
+        return [attend(*operands, self._tiles.attend(attention, keys.element_size(), span), span=span, pdl=self._pdl)]
+
+    def _attend_rows(self, length: Tensor, last: Tensor | None, index: int, qkv: Tensor, out: Tensor) -> list[Launch]:
+        attention, (keys, values) = self._weights.blocks[index].attention, self._cache[index]
+        tile = self._tiles.attend_prompt(attention, keys.element_size(), len(qkv))
+        return attend_prompt(qkv, attention, keys, values, out, length, tile, pdl=self._pdl, position=last)
 
     def _head(self) -> Launch:
-        head, x = self._weights.head, self._residual
+        head, x, out = self._weights.head, self._residual, self.picked_logits
         tile = self._tiles.matvec(head)
-        return matvec(x, head, self.picked_logits, tile, pdl=self._pdl, best=self._best, banned_id=self._banned_id)
+        return matvec(x, head, out, tile, pdl=self._pdl, role="head", best=self._best, banned_id=self._banned_id)
 
     def _run(self, launches: Iterable[Work]) -> None:
         for launch in launches:

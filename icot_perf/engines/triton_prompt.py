@@ -1,4 +1,4 @@
-"""The launches of a pass over several positions: a prompt, or the pass that Coconut and CODI share between two."""
+"""The launches of a pass over several positions: a prompt, or rows that are appended together."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -12,6 +12,7 @@ from icot_kernels.library_product import LibraryProduct, finish_product
 from icot_kernels.matmul import matmul
 from icot_kernels.operands import Linear, Norm
 from icot_kernels.tiles import GpuTiles
+from icot_perf.methods.method import Edit
 from icot_perf.models.weights import Weights
 
 Work = Launch | LibraryProduct
@@ -36,54 +37,56 @@ class ManyRows:
         self._sums = table.new_zeros(most_rows * widest, dtype=torch.float32)
 
     def launches(
-        self, rows: int, length: Tensor, last_row: Tensor, attend: Attend, edit: Callable[[int], None] | None = None
+        self, rows: int, length: Tensor, last_row: Tensor, attend: Attend, edit: Edit | None = None
     ) -> Iterator[Work]:
         """All blocks on the first `rows` of `residual`, whose row `length` − 1 ends in `last_row`.
 
-        Run each before taking the next: `edit` is called in its place, when the stream is whole before a block.
+        Run each before taking the next: `edit` is called in its place, with what the launch before it gave.
         """
         residual, qkv, normed, mixed, inner = (
             buffer[:rows] for buffer in (self.residual, self._qkv, self._normed, self._mixed, self._inner)
         )
         owed: tuple[Tensor | None, Tensor | None] = None, None  # the parts and the bias of the latest product
 
-        def add(norm: Norm | None, out: Tensor = normed, length: Tensor | None = None) -> Launch:
-            return add_norm(residual, *owed, norm, out, self._tiles.rows, pdl=self._pdl, length=length)
+        def add(norm: Norm | None, out: Tensor = normed, edited: Tensor | None = None) -> Launch:
+            last = length if norm is None or edited is not None else None
+            return add_norm(residual, *owed, norm, out, self._tiles.rows, pdl=self._pdl, length=last, edited=edited)
 
         for index, block in enumerate(self._blocks):
+            edited = None
             if edit is not None:
-                yield from [add(None)] * (index > 0)
-                owed = None, None
-                edit(index)
-            yield add(block.qkv.norm)
-            yield from self._whole(normed, block.qkv, qkv)
+                stream = normed.new_empty(1, normed.shape[1])
+                yield add(None, stream)
+                owed, edited = (None, None), edit(index, stream).expand_as(stream).contiguous()
+            yield add(block.qkv.norm, edited=edited)
+            yield from self._whole("qkv", normed, block.qkv, qkv)
             yield from attend(index, qkv, mixed)
-            product, parts = self._in_parts(mixed, block.output)
+            product, parts = self._in_parts("output", mixed, block.output)
             yield product
             owed = parts, block.output.bias
             yield add(block.up.norm)
-            yield from self._whole(normed, block.up, inner)
-            product, parts = self._in_parts(inner, block.down)
+            yield from self._whole("up", normed, block.up, inner)
+            product, parts = self._in_parts("down", inner, block.down)
             yield product
             owed = parts, block.down.bias
-        yield add(None, last_row, length)
+        yield add(None, last_row)
 
-    def _whole(self, x: Tensor, linear: Linear, out: Tensor) -> list[Work]:
+    def _whole(self, role: str, x: Tensor, linear: Linear, out: Tensor) -> list[Work]:
         tile = self._tiles.matmul(linear, len(x))
         if not tile.library:
-            return [matmul(x, linear, out, tile._replace(splits=1), pdl=self._pdl)]
+            return [matmul(x, linear, out, tile._replace(splits=1), pdl=self._pdl, role=role)]
         if linear.bias is None and linear.activation == "none":
             return [LibraryProduct(x, linear.weight, out)]
         product = self._scratch(len(x), len(linear.weight))
         return [LibraryProduct(x, linear.weight, product), finish_product(product, linear, out, pdl=self._pdl)]
 
-    def _in_parts(self, x: Tensor, linear: Linear) -> tuple[Work, Tensor]:
+    def _in_parts(self, role: str, x: Tensor, linear: Linear) -> tuple[Work, Tensor]:
         """The product without its bias, and the partial sums that it leaves."""
         tile = self._tiles.matmul(linear, len(x))
         parts = self._scratch(tile.parts(linear), len(x), linear.outputs)
         if tile.library:
             return LibraryProduct(x, linear.weight, parts[0]), parts
-        return matmul(x, linear._replace(bias=None), parts, tile, pdl=self._pdl), parts
+        return matmul(x, linear._replace(bias=None), parts, tile, pdl=self._pdl, role=role), parts
 
     def _scratch(self, *shape: int) -> Tensor:
         return self._sums[: math.prod(shape)].view(shape)

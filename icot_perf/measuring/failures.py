@@ -35,7 +35,7 @@ def is_engines_fault(error: Exception, row: PlannedRow, device: torch.device) ->
     request = max(row.prepared.requests, key=lambda request: len(request.prompt_ids))
     tokens = request.prompt_ids[-1:] * min(request.max_new_tokens, _TRIED_TOKENS)
     try:
-        Reference(row.prepared, row.torch_dtype, device).logits(request, tokens, exact=False)
+        list(Reference(row.prepared, row.torch_dtype, device).follow(request, tokens, exact=False))
     except Exception as again:
         return _is_out_of_memory(again) and not _is_out_of_memory(error)
     return True

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
+from statistics import fmean
 from typing import Any, TypeVar
 
 import torch
@@ -24,6 +25,7 @@ PRIMED_BYTES = 2**28  # on a CPU. On a card it is the size of the L2 cache.
 PRIMING_TOKENS = 8  # two tokens leave the demo's Speed 3% off
 GATE_EXAMPLES, GATE_TOKENS = 3, 24
 CLOSING_EXAMPLES = 8
+_BLOCK_LAUNCHES, _NOTED_SHARE = 5, 0.05  # a method's own operations get a note from this share of a call's launches on
 _STEPPING_SHARE = {4: 0.003, 2: 0.08}  # of the largest logit, by the dtype's bytes: well above what rounding gives
 
 SharedWeights = dict[object, list[Any]]  # the loaded networks, by a planned row's `weights_key`
@@ -159,6 +161,17 @@ class LoadedRow:
         rise = rise_during(self._device, lambda: time_calls(self.runner, [requests[longest.example]]))
         weights = self.prepared.checkpoint.parameters * self._dtype.itemsize
         return None if rise is None else weights + self.runner.held_bytes + rise
+
+    def operation_notices(self, timed: Sequence[Output]) -> tuple[str, ...]:
+        """On a card, a small torch operation costs about as much as a fused kernel, so their number matters."""
+        prepared = self.prepared
+        if self._device.type != "cuda" or not prepared.has_hidden_passes:
+            return ()
+        count = self.runner.own_operations(prepared.requests[0])
+        passes = fmean(len(output.tokens) for output in timed) + prepared.footprint.hidden_passes
+        launches = _BLOCK_LAUNCHES * prepared.checkpoint.network.depth * passes
+        finding = f"The method makes {count} torch operations of its own in a call. They are timed, and are not fused."
+        return (finding,) * (count >= _NOTED_SHARE * launches)
 
     def energy(self, timed: Sequence[Output], card: CardReader | None) -> probes.Energy:
         """Each call is capped at its known length, so that no step is started ahead of its last token."""

@@ -18,9 +18,9 @@ from icot_perf.models.architectures import ARCHITECTURES
 from icot_perf.models.looping import in_order
 from icot_perf.models.network import Network, empty_module, load_module
 from icot_perf.planning.rows import PreparedRow
-from icot_perf.planning.turns import passing_bytes
+from icot_perf.planning.turns import gate_bytes
 
-_SPARE_BYTES = 2**30  # left free on a card, for the reference's activations and its cache
+_SPARE_BYTES = 2**30  # left free on a card, beyond what the reference is known to need
 
 
 class Reference:
@@ -55,14 +55,10 @@ class Reference:
             token += len(rows)
             yield rows
 
-    def logits(self, request: Request, tokens: Sequence[int], exact: bool) -> Tensor:
-        """All pieces of a short output in one tensor."""
-        return torch.cat(list(self.follow(request, tokens, exact)))
-
 
 def _room(row: PreparedRow, device: torch.device) -> float:
     """On a CPU, the plan has kept room for all of it."""
-    return math.inf if device.type == "cpu" else free_bytes(device) - passing_bytes(row) - _SPARE_BYTES
+    return math.inf if device.type == "cpu" else free_bytes(device) - gate_bytes(row) - _SPARE_BYTES
 
 
 class _Layers:

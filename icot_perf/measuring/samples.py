@@ -1,5 +1,6 @@
 """What a timed call amounts to: text, a verdict, and why it stopped."""
 
+from array import array
 from bisect import bisect_left
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -58,7 +59,8 @@ def _stop_reason(row: PreparedRow, example: int, call: Call) -> StopReason:
     due: dict[StopReason, int] = {"eos": ends[request.eos_count - 1]} if 0 < request.eos_count <= len(ends) else {}
     if row.stop_strings:
         stops = stop_check(row.method.tokenizer, row.stop_strings)
-        due |= next(({"stop": count} for count in range(1, len(tokens) + 1) if stops(tokens[:count])), {})
+        view = memoryview(array("q", tokens))  # its slices copy nothing, where a list's would take quadratic time
+        due |= next(({"stop": count} for count in range(1, len(tokens) + 1) if stops(view[:count])), {})
     due["cap" if cap == row.method.max_new_tokens else "context"] = cap
     reason = min(due, key=due.__getitem__)
     if len(tokens) != due[reason]:

@@ -110,6 +110,8 @@ class LoadedTurn:
                     record = replace(record, joules_per_example=joules, joules_unavailable=why_not)
                     record = replace(record, peak_memory_bytes=row.peak_memory(timed))
                 self._update(position, replace(record, parity_after=row.closing_parity(timed)))
+                for notice in row.operation_notices(timed):
+                    self._note(position, notice)
         self._check_weights()
 
     def finish(self) -> None:

@@ -1,7 +1,6 @@
 """Coconut (Hao et al., arXiv 2412.06769), which feeds the last hidden state back as input, and its own baselines."""
 
-import torch
-
+from icot_perf.methods.feeding import feed_back
 from icot_perf.methods.method import Method, Model, Prompt, chain_of
 from icot_perf.models.checkpoint import Checkpoint
 from icot_perf.records.study import Row
@@ -45,5 +44,5 @@ class Coconut(CoconutNoCot):
             return
         decoder.prefill(prompt.without_last(self.latents + 1))
         for _ in range(self.latents - 1):
-            decoder.append(decoder.last_hidden())
-        decoder.append(torch.cat([decoder.last_hidden(), decoder.embed(self._end)]))
+            feed_back(decoder)
+        feed_back(decoder, then=self._end)

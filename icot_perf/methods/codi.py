@@ -2,10 +2,10 @@
 
 from collections.abc import Mapping
 
-import torch
 from torch import Tensor
-from torch.nn import functional
 
+from icot_kernels.operands import Linear, Norm
+from icot_perf.methods.feeding import Projection, feed_back
 from icot_perf.methods.method import Method, Model, Prompt
 from icot_perf.models.checkpoint import Checkpoint
 from icot_perf.records.study import Row
@@ -41,19 +41,20 @@ class Codi(CodiNoCot):
         return [*super().prompt_ids(example), self._begin]
 
     def think(self, model: Model, prompt: Prompt) -> None:
-        decoder = model.decoder
+        decoder, projection = model.decoder, _projection(model.extras)
         decoder.prefill(prompt)
         for _ in range(self.latents - 1):
-            decoder.append(_project(model.extras, decoder.last_hidden()))
-        # The last latent's output is dropped, so it shares its pass with the end token, as in Coconut.
-        last = [_project(model.extras, decoder.last_hidden())] if self.latents else []
-        decoder.append(torch.cat([*last, decoder.embed(self._end)]))
+            feed_back(decoder, projection)
+        if self.latents:  # the last latent's output is dropped, so it shares its pass with the end token
+            feed_back(decoder, projection, then=self._end)
+        else:
+            decoder.append(decoder.embed(self._end))
 
 
-def _project(weights: Mapping[str, Tensor], x: Tensor) -> Tensor:
-    if "prj.1.weight" in weights:
-        x = functional.gelu(functional.linear(x, weights["prj.1.weight"], weights["prj.1.bias"]))
-        x = functional.linear(x, weights["prj.3.weight"], weights["prj.3.bias"])
-    if "prj.ln.weight" in weights:
-        x = functional.layer_norm(x, x.shape[-1:], weights["prj.ln.weight"], weights["prj.ln.bias"])
-    return x
+def _projection(weights: Mapping[str, Tensor]) -> Projection:
+    if "prj.1.weight" not in weights:
+        return Projection()
+    first = Linear(weights["prj.1.weight"], weights["prj.1.bias"], activation="gelu")
+    second = Linear(weights["prj.3.weight"], weights["prj.3.bias"])
+    norm = Norm(weights["prj.ln.weight"], weights["prj.ln.bias"], 1e-5) if "prj.ln.weight" in weights else None
+    return Projection((first, second), norm)

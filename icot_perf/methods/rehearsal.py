@@ -23,6 +23,7 @@ class Footprint(NamedTuple):
     hidden_passes: int  # beyond the prefill that every method has
     extra_positions: int  # beyond the prompt's ids
     samples: bool = False  # it draws random numbers
+    peak_positions: int = 0  # the most beyond the prompt's ids that any decoder held, also before a second prefill
 
 
 class _WatchingForDraws(TorchDispatchMode):
@@ -39,7 +40,7 @@ class _CountingDecoder:
 
     def __init__(self, network: Network) -> None:
         self._network = network
-        self.passes = 0
+        self.passes = self.peak_positions = 0
         self.extra_positions: int | None = None
 
     def prefill(self, prompt: Prompt, edit: Edit | None = None) -> None:
@@ -55,6 +56,7 @@ class _CountingDecoder:
         self._check(embeddings)
         self.passes += 1
         self.extra_positions += len(embeddings)
+        self.peak_positions = max(self.peak_positions, self.extra_positions)
 
     def embed(self, ids: Tensor | int) -> Tensor:
         if isinstance(ids, int) and not 0 <= ids < self._network.vocabulary:
@@ -106,4 +108,5 @@ def _rehearse(method: Method, checkpoint: Checkpoint, prompt_length: int) -> Foo
             * reads,
             error,
         ) from error
-    return Footprint(sum(decoder.passes for decoder in decoders) - 1, extra_positions, draws.drew)
+    peak = max(decoder.peak_positions for decoder in decoders)
+    return Footprint(sum(decoder.passes for decoder in decoders) - 1, extra_positions, draws.drew, peak)

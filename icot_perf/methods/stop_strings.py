@@ -11,7 +11,7 @@ def stop_check(tokenizer: Tokenizer, strings: Sequence[str]) -> Callable[[Sequen
     window = 1 + max(len(string.encode()) for string in strings)
 
     def stops(tokens: Sequence[int]) -> bool:
-        tail = tokenizer.spell(tokens[-window:])
+        tail = tokenizer.spell(list(tokens[-window:]))
         return any(string in tail for string in strings)
 
     return stops

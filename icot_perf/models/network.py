@@ -17,7 +17,7 @@ from icot_perf.models.architectures import ARCHITECTURES
 from icot_perf.models.quiet import quietly
 from icot_perf.models.tensors import Stored, Tensors, account, main_dtype, refuse_faults
 
-MAX_CONTEXT = 32_768
+MAX_CONTEXT = 131_072
 HEAD = "lm_head.weight"
 BUFFERS = re.compile(r".*\.(attn\.bias|(attn|attention)\.masked_bias|rotary_emb\.inv_freq)")  # in old files
 

@@ -12,6 +12,6 @@ META = torch.device("meta")
 def pack(network: Network, dtype: torch.dtype, device: torch.device = META) -> Weights:
     """On the meta device nothing is read, and the result has only the shapes."""
     architecture = ARCHITECTURES[network.config.model_type]
-    weights = architecture.pack(network.config, Copier(network.tensors, dtype, device), network.context)
+    weights = architecture.pack(network.config, Copier(network.tensors, dtype, device))
     order = network.block_order or range(len(weights.blocks))
     return weights._replace(blocks=tuple(weights.blocks[index] for index in order))

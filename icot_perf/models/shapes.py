@@ -24,13 +24,15 @@ def _llama(kind: str, layers: int, width: int, mlp: int, kv_heads: int, vocabula
     return {"model_type": kind, "num_attention_heads": 32, "num_key_value_heads": kv_heads, **sizes, **rest}
 
 
+_TIED_AND_LONG = {"tie_word_embeddings": True, "max_position_embeddings": 131_072}
 SHAPES: dict[str, dict[str, Any]] = {
     "tiny": {"model_type": "gpt2", "n_layer": 2, "n_embd": 64, "n_head": 2, "vocab_size": 512},
     "gpt2": {"model_type": "gpt2"},
     "gpt2-medium": {"model_type": "gpt2", "n_layer": 24, "n_embd": 1024, "n_head": 16},
     "gpt2-large": {"model_type": "gpt2", "n_layer": 36, "n_embd": 1280, "n_head": 20},
     "gpt2-xl": {"model_type": "gpt2", "n_layer": 48, "n_embd": 1600, "n_head": 25},
-    "llama-3.2-1b": _llama("llama", 16, 2048, 8192, 8, 128256, tie_word_embeddings=True, max_position_embeddings=8192),
+    "llama-3.2-1b": _llama("llama", 16, 2048, 8192, 8, 128256, **_TIED_AND_LONG),
+    "qwen2.5-1.5b": _llama("qwen2", 28, 1536, 8960, 2, 151936, num_attention_heads=12, **_TIED_AND_LONG),
     "phi-3-mini": _llama("phi3", 32, 3072, 8192, 32, 32064, sliding_window=2047),
     "mistral-7b": _llama("mistral", 32, 4096, 14336, 8, 32000, sliding_window=4096),
 }

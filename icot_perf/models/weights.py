@@ -1,7 +1,7 @@
 """The one form in which the fast engines take any architecture."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -37,6 +37,15 @@ class Weights(NamedTuple):
     position_table: Tensor | None  # None where attention has RoPE
     blocks: tuple[Block, ...]
     head: Linear  # with the final norm
+    rope: Callable[[int], tuple[Tensor, Tensor]] | None = None  # RoPE's tables for so many positions
+
+    def reaching(self, positions: int) -> "Weights":
+        """With RoPE's tables for that many positions. As packed, they hold one: a whole context's can take 134 MB."""
+        if self.rope is None:
+            return self
+        cos, sin = self.rope(positions)
+        blocks = (block._replace(attention=block.attention._replace(cos=cos, sin=sin)) for block in self.blocks)
+        return self._replace(blocks=tuple(blocks))
 
     def bytes_per_token(self) -> int:
         """The weight matrices that one decode step reads."""
@@ -49,9 +58,10 @@ class Weights(NamedTuple):
         return [(self.token_table.new_zeros(shape), self.token_table.new_zeros(shape)) for shape in shapes]
 
     def embed(self, ids: Tensor | int) -> Tensor:
+        """A copy, which the caller may change."""
         if isinstance(ids, int):
-            return self.token_table[ids : ids + 1]
-        return self.token_table.index_select(0, ids.reshape(-1))
+            return self.token_table[ids : ids + 1].clone()
+        return self.token_table.index_select(0, ids.reshape(-1).to(self.token_table.device))
 
 
 class Copier:

@@ -74,7 +74,8 @@ class PreparedRow:
     def workload(self) -> Workload:
         method, context = self.method, self.checkpoint.context
         extra = method.max_latents if method.adaptive else self.footprint.extra_positions
-        longest = max(len(request.prompt_ids) + max(extra, 0) + request.max_new_tokens for request in self.requests)
+        peak = self.footprint.peak_positions
+        longest = max(len(one.prompt_ids) + max(max(extra, 0) + one.max_new_tokens, peak) for one in self.requests)
         workload = Workload(
             method.think,
             method.banned_id,
@@ -88,6 +89,7 @@ class PreparedRow:
             context=context,
             own_loop=method.generate if self.own_loop else None,
             is_lent=self.checkpoint.network.module is not None,
+            peak_positions=peak,
         )
         return (
             workload._replace(stops=stop_check(method.tokenizer, self.stop_strings)) if self.stop_strings else workload
@@ -193,7 +195,7 @@ def _prepare_row(
         if timing_only and row.max_new_tokens is not None and wanted > row.max_new_tokens:
             wanted = row.max_new_tokens
             cut_short.add(index)
-        room = context - len(prompt) - max(footprint_at(min(len(prompt), context)).extra_positions, 0)
+        room = context - len(prompt) - footprint_at(min(len(prompt), context)).peak_positions
         if room < (needed := wanted if timing_only else 1):
             raise InputError(
                 f"{example.place} does not fit the model's context of {context} positions: the prompt takes "
@@ -222,8 +224,8 @@ def _overall(footprint_at: Callable[[int], Footprint], lengths: list[int]) -> tu
     """With whether the prompts may be padded: not if the method would then do other work."""
     each = [footprint_at(length) for length in lengths]
     padded = {footprint_at(max(lengths) + more) for more in (1, 64, max(lengths))}
-    passes, positions, samples = zip(*each, strict=True)
-    return Footprint(math.ceil(fmean(passes)), max(positions), any(samples)), len({*each, *padded}) == 1
+    passes, positions, samples, peaks = zip(*each, strict=True)
+    return Footprint(math.ceil(fmean(passes)), max(positions), any(samples), max(peaks)), len({*each, *padded}) == 1
 
 
 @contextmanager

@@ -1,4 +1,7 @@
-"""The tuned tiles that are known for a card: the user's own, over those that ship with the kernels."""
+"""The tuned tiles that are known for a card.
+
+Those of the card itself come before those of its family, and the user's own before those that ship with the kernels.
+"""
 
 import hashlib
 from collections.abc import Sequence
@@ -18,17 +21,23 @@ from icot_perf.records.engines import Candidate, Tiles
 def known_tiles(candidate: Candidate, networks: Sequence[Network], dtype: torch.dtype, device: torch.device) -> Tiles:
     if not (keys := engines.ENGINES[candidate.engine](device).tile_keys(networks, dtype)):
         return {}
-    from icot_kernels.tuned import shipped_entries  # imports Triton
+    from icot_kernels.tuned import family, shipped_entries  # imports Triton
+
+    def kept(card: str) -> Tiles:
+        return {key: recall(_key(card, candidate.pdl, key), dict[str, bool | int | str]) for key in keys}
 
     card = torch.cuda.get_device_name(device)
-    shipped = shipped_entries(card, candidate.pdl)
-    own = {key: recall(_key(card, candidate.pdl, key), dict[str, bool | int | str]) for key in keys}
-    return {key: tile for key in keys if (tile := own[key] or shipped.get(key))}
+    shipped, shipped_for_family = shipped_entries(card, candidate.pdl)
+    sources = kept(card), shipped, kept(family(card)), shipped_for_family
+    found = {key: next(filter(None, (source.get(key) for source in sources)), None) for key in keys}
+    return {key: tile for key, tile in found.items() if tile}
 
 
 def keep_tiles(card: str, pdl: bool, tiles: Tiles) -> bool:
-    """Whether the cache took them."""
-    return all(remember(_key(card, pdl, key), tile) for key, tile in tiles.items())
+    """For this card, and as the default of its family. Gives whether the cache took them."""
+    from icot_kernels.tuned import family
+
+    return all(remember(_key(name, pdl, key), tile) for name in {card, family(card)} for key, tile in tiles.items())
 
 
 def _key(card: str, pdl: bool, shape: str) -> object:

@@ -9,6 +9,7 @@ import torch
 
 from icot_perf.analysis.schedule import round_examples
 from icot_perf.engines import ENGINES
+from icot_perf.engines.hf import FOLLOWED_TOKENS
 from icot_perf.errors import InputError
 from icot_perf.machine.device import free_bytes
 from icot_perf.models.checkpoint import Checkpoint
@@ -18,7 +19,8 @@ from icot_perf.records.engines import EngineChoice
 from icot_perf.records.runs import RowRecord, Turn
 from icot_perf.records.study import Dtype, Settings
 
-_WORKSPACE = 1.05  # activations, graphs and the allocator's slack, as a share of weights and caches
+_WORKSPACE = 1.05  # graphs and the allocator's slack, as a share of weights, caches and activations
+_PREFILL_WIDTHS = 20  # about how many float32 values a prompt's token takes in a block, in widths of the model
 
 
 @dataclass(frozen=True, eq=False)
@@ -95,10 +97,24 @@ def _require_room(pair: set[PlannedRow], needed: float, place: str, available: f
 def passing_bytes(row: PreparedRow) -> int:
     """What loading or the parity gate holds at a time beyond the weights, on the host and on a card alike.
 
-    That is the largest tensor as it is stored and in float32, and three copies of one output's logits.
+    That is the largest tensor as it is stored and in float32, and four copies of the logits of one piece of an output.
     """
     largest = max(math.prod(stored.shape) for net in row.checkpoint.networks for stored in net.tensors.values())
-    return 8 * largest + 12 * row.workload().max_new_tokens * row.checkpoint.network.vocabulary
+    return 8 * largest + 16 * min(row.workload().max_new_tokens, FOLLOWED_TOKENS) * row.checkpoint.network.vocabulary
+
+
+def gate_bytes(row: PreparedRow) -> int:
+    """What the parity gate holds on the device beside its weights: the reference has a cache in each of two dtypes."""
+    return passing_bytes(row) + _cache_bytes(row, 4 + 2) + _prefill_bytes(row)
+
+
+def _cache_bytes(row: PreparedRow, size: int) -> int:
+    return sum(2 * row.workload().positions * network.cache_width * size for network in row.checkpoint.networks)
+
+
+def _prefill_bytes(row: PreparedRow) -> int:
+    """The activations of one block over the longest prompt."""
+    return _PREFILL_WIDTHS * 4 * max(row.workload().prompt_lengths) * row.checkpoint.network.width
 
 
 def bytes_needed(rows: Iterable[PlannedRow], device: torch.device) -> float:
@@ -109,9 +125,9 @@ def bytes_needed(rows: Iterable[PlannedRow], device: torch.device) -> float:
         extras = sum(math.prod(stored.shape) for stored in checkpoint.extras.values())  # each row has its own
         weights[row.weights_key] = 0 if in_place else (checkpoint.parameters - extras) * size
         weights[row] = extras * size
-        caches += sum(2 * row.prepared.workload().positions * net.cache_width * size for net in checkpoint.networks)
-        if not ENGINES[row.engine].is_reference:  # on a card, the gate's reference takes only the room that is left
-            gate = max(gate, checkpoint.parameters * size if device.type == "cpu" else passing_bytes(row.prepared))
+        caches += _cache_bytes(row.prepared, size) + _prefill_bytes(row.prepared)
+        if not ENGINES[row.engine].is_reference:  # on a card, the reference's weights take only the room that is left
+            gate = max(gate, gate_bytes(row.prepared) + checkpoint.parameters * size * (device.type == "cpu"))
     return _WORKSPACE * (sum(weights.values()) + caches + gate)
 
 

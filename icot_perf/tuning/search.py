@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
+from icot_kernels.attend_split import MOST_SPLITS, SplitTile
 from icot_kernels.matmul import MatmulTile
 from icot_kernels.matvec import MatvecTile
 from icot_kernels.tiles import GpuTiles
@@ -57,8 +58,9 @@ def neighbours(tile: Tile, pdl: bool) -> Iterator[Tile]:
         changes += [{"late_trigger": not tile.late_trigger}] * pdl
     if isinstance(tile, MatmulTile):
         changes = [{"library": not tile.library}, *([] if tile.library else changes)]
+    ranges = _RANGES | {"splits": (1, MOST_SPLITS)} if isinstance(tile, SplitTile) else _RANGES
     for change in changes:
-        limits = [(value, *_RANGES.get(name, (1, 2**14))) for name, value in change.items() if type(value) is int]
+        limits = [(value, *ranges.get(name, (1, 2**14))) for name, value in change.items() if type(value) is int]
         if all(least <= value <= most for value, least, most in limits):
             yield tile._replace(**change)
 

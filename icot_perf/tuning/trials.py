@@ -1,5 +1,6 @@
 """The search's trials on a card. They time whole phases, because a lone kernel would run from the L2 cache."""
 
+import itertools
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
@@ -9,11 +10,11 @@ from typing import NamedTuple
 import torch
 
 from icot_kernels.launch import Launch
-from icot_kernels.tiles import ROW_BUCKETS, SPANS
+from icot_kernels.tiles import ROW_BUCKETS, SHORT_SPANS, SPANS
 from icot_kernels.tuned import Entries, Tile, TunedTiles
 from icot_perf.commands import notify
-from icot_perf.engines.graphs import Capturer
-from icot_perf.engines.launches import list_launches
+from icot_perf.engines.capture import Capturer
+from icot_perf.engines.launches import Launches, list_launches
 from icot_perf.engines.triton import TritonEngine
 from icot_perf.engines.triton_prompt import Work
 from icot_perf.errors import RunError
@@ -31,6 +32,7 @@ from icot_perf.tuning.compiling import Compilers, signature
 from icot_perf.tuning.search import search
 
 _BATCHES, _REPLAYS, _GATE_TOKENS = 6, 5, 4
+_LONGEST_STEP = 8192  # positions, at which the span that has no end is timed
 _SHARE_OF_PDL = 0.65  # of the budget, where there are two modes: `auto` mostly takes PDL
 
 
@@ -64,6 +66,20 @@ def tune_modes(subject: Subject, modes: Sequence[bool], budget_s: float) -> Iter
             yield Tuning(card, checkpoint.network.shape, pdl, phases, entries, converged, kept)
 
 
+def _phases(context: int) -> list[Phase]:
+    """One in each bucket that a model of this context can reach, those that matter most first."""
+    longest = context - _GATE_TOKENS
+
+    def within(buckets: Sequence[int], is_step: bool, tokens: Callable[[int], int]) -> list[Phase]:
+        reached = (most for fewer, most in itertools.pairwise((0, *buckets)) if fewer < longest)
+        return [Phase(is_step, min(tokens(most), longest)) for most in reached]
+
+    steps = within(SPANS, True, lambda span: _LONGEST_STEP if span == SPANS[-1] else span * 3 // 4)
+    prefills = within(ROW_BUCKETS, False, lambda rows: rows - 5)
+    short, long = steps[: len(SHORT_SPANS)], steps[len(SHORT_SPANS) :]
+    return [*short[:2], *reversed(long), *prefills, *short[2:]]
+
+
 def _for_seconds(seconds: float) -> Callable[[], bool]:
     deadline = time.monotonic() + seconds
     return lambda: time.monotonic() < deadline
@@ -76,12 +92,11 @@ class CardTrials:
         self._checkpoint, self._dtype, self._device, self._pdl = checkpoint, dtype, device, pdl
         self._compilers = compilers
         self._weights = TritonEngine(device).load(checkpoint.network, dtype)
-        self._two_blocks = self._weights._replace(blocks=self._weights.blocks[:2])  # they have every kind of launch
+        blocks = self._weights.blocks  # the first two, and one with each window, have every kind of launch
+        kinds = (*blocks[:2], *{block.attention.window: block for block in blocks[2:]}.values())
+        self._kinds_of_block = self._weights._replace(blocks=kinds)
         self._reference: Reference | None = None
-        longest = checkpoint.network.context - _GATE_TOKENS
-        steps = [Phase(True, min(span, 512) * 3 // 4) for span in SPANS]
-        prefills = [Phase(False, rows - 5) for rows in ROW_BUCKETS]
-        self.phases = [phase for phase in [*steps[:2], *prefills, *steps[2:]] if phase.prompt_tokens <= longest]
+        self.phases = _phases(checkpoint.network.context)
         self._phase_of: dict[str, Phase] = {}
         for phase in self.phases:
             for key in self._tiles_in(phase, {}):
@@ -135,17 +150,22 @@ class CardTrials:
 
     def _tiles_in(self, phase: Phase, entries: Entries) -> dict[str, Tile]:
         tiles = TunedTiles(entries)
-        list_launches(self._two_blocks, tiles, self._pdl, phase.prompt_tokens)
+        self._launches(self._kinds_of_block, phase, tiles)
         return {key: tile for key, tile in tiles.used.items() if key.startswith("matmul") != phase.is_step}
 
     def _compile(self, phase: Phase, entries: Entries) -> dict[object, Callable[[], list[str]]]:
         """Start to compile the phase's launches, and give for each a call that waits for its faults."""
-        launches = (one for one in self._work(self._two_blocks, phase, entries) if isinstance(one, Launch))
+        launches = (one for one in self._work(self._kinds_of_block, phase, entries) if isinstance(one, Launch))
         return {signature(launch): self._compilers.faults(launch).result for launch in launches}
 
     def _work(self, weights: Weights, phase: Phase, entries: Entries) -> list[Work]:
-        launches = list_launches(weights, TunedTiles(entries), self._pdl, phase.prompt_tokens)
+        launches = self._launches(weights, phase, TunedTiles(entries))
         return launches.step if phase.is_step else launches.prefill
+
+    def _launches(self, weights: Weights, phase: Phase, tiles: TunedTiles) -> Launches:
+        if phase.is_step:  # it needs no prefill, whose buffers would be as long as its positions
+            return list_launches(weights, tiles, self._pdl, step_positions=phase.prompt_tokens + 1)
+        return list_launches(weights, tiles, self._pdl, phase.prompt_tokens)
 
 
 def replay_us(replay: Callable[[], None]) -> float:

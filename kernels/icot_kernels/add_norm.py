@@ -7,7 +7,7 @@ from torch import Tensor
 from icot_kernels.arguments import norm_arguments
 from icot_kernels.launch import Launch
 from icot_kernels.operands import Norm, normalize
-from icot_kernels.pieces import round_to
+from icot_kernels.pieces import normalize_rows, round_to
 
 
 @triton.jit
@@ -17,6 +17,7 @@ def add_norm_kernel(
     bias: tl.tensor,
     out: tl.tensor,
     last_row: tl.tensor,
+    edited: tl.tensor,
     length: tl.tensor,
     count: tl.tensor,
     gain: tl.tensor,
@@ -30,7 +31,8 @@ def add_norm_kernel(
 ) -> None:
     """residual[row, WIDTH] += bias + the sum of parts[PARTS, row], in that order; out[row] = norm(residual[row]).
 
-    A program owns ROWS of the `count` rows. With `last_row`, row `length` − 1 of the residual is stored there too.
+    A program owns ROWS of the `count` rows. Row `length` − 1 of the residual is replaced by `edited`, or stored in
+    `last_row` too, if there is such an argument.
     """
     if PDL:
         tl.extra.cuda.gdc_launch_dependents()
@@ -42,8 +44,7 @@ def add_norm_kernel(
         offset = tl.load(bias + columns, mask=inside, other=0.0, eviction_policy="evict_last")
     if gain is not None:
         gains = tl.load(gain + columns, mask=inside, other=0.0, eviction_policy="evict_last")
-    if shift is not None:
-        shifts = tl.load(shift + columns, mask=inside, other=0.0, eviction_policy="evict_last")
+    shifts = None if shift is None else tl.load(shift + columns, mask=inside, other=0.0, eviction_policy="evict_last")
     if PDL:
         tl.extra.cuda.gdc_wait()
 
@@ -55,14 +56,15 @@ def add_norm_kernel(
         x += tl.load(parts + part * count * WIDTH + here, mask=inside, other=0.0)
     if PARTS > 0:
         tl.store(residual + here, x, mask=inside)
+    if length is not None:
+        is_last = inside & (rows == tl.load(length) - 1)
+    if edited is not None:
+        x = tl.where(is_last, tl.load(edited + columns, mask=is_last).to(tl.float32), x)
+        tl.store(residual + here, x, mask=is_last)
     if last_row is not None:
-        tl.store(last_row + columns, x, mask=inside & (rows == tl.load(length) - 1))
+        tl.store(last_row + columns, round_to(x, last_row.dtype.element_ty), mask=is_last)
     if gain is not None:
-        if shift is not None:
-            x = tl.where(inside, x - tl.sum(x, axis=1, keep_dims=True) / WIDTH, 0.0)
-        x = x * tl.rsqrt(tl.sum(x * x, axis=1, keep_dims=True) / WIDTH + EPS) * gains.to(tl.float32)
-        if shift is not None:
-            x += shifts.to(tl.float32)
+        x = normalize_rows(x, inside, gains, shifts, EPS, WIDTH)
         tl.store(out + here, round_to(x, out.dtype.element_ty), mask=inside)
 
 
@@ -76,8 +78,9 @@ def add_norm(
     *,
     pdl: bool,
     length: Tensor | None = None,
+    edited: Tensor | None = None,
 ) -> Launch:
-    """With a norm, `out` gets every row, normalised. With a `length` instead, it gets the last of those rows alone."""
+    """With a norm, `out` gets every row, normalised. Without one, it gets the last of `length` rows alone."""
     count, width = residual.shape
     padded = triton.next_power_of_2(width)
     arguments = {
@@ -85,7 +88,8 @@ def add_norm(
         "parts": parts,
         "bias": bias,
         "out": out if norm else None,
-        "last_row": None if length is None else out,
+        "last_row": None if norm else out,
+        "edited": edited,
         "length": length,
         "count": count,
         **norm_arguments(norm),

@@ -1,4 +1,4 @@
-"""Attention of one new position over the KV cache, with its QK norm, RoPE and cache write."""
+"""Attention of one new position over a short KV cache, with its QK norm, RoPE and cache write."""
 
 from typing import NamedTuple
 
@@ -10,20 +10,13 @@ from torch import Tensor
 from icot_kernels.arguments import attention_arguments
 from icot_kernels.launch import Launch
 from icot_kernels.operands import Attention, split_heads
-from icot_kernels.pieces import load_head, round_to
+from icot_kernels.pieces import load_cache, load_head, round_to
 
 
 class AttendTile(NamedTuple):
     positions: int  # cached positions held in registers at a time
     value_dims: int
     warps: int
-
-
-@triton.jit
-def _load_cache(
-    cache: tl.tensor, rows: tl.tensor, wanted: tl.tensor, dims: tl.tensor, SIZE: tl.constexpr, HINT: tl.constexpr
-) -> tl.tensor:
-    return tl.load(cache + rows * SIZE + dims, mask=wanted & (dims < SIZE), other=0.0, eviction_policy=HINT)
 
 
 @triton.jit
@@ -81,8 +74,8 @@ def attend_kernel(
     now = tl.load(position, eviction_policy="evict_last")
     first = tl.maximum(now - WINDOW + 1, 0) if WINDOW else now * 0
     rows = now - tl.arange(0, POSITIONS)[:, None]
-    old_keys = _load_cache(keys, rows, (rows >= first) & (rows < now), dims, SIZE, "evict_last")
-    old_values = _load_cache(values, rows, (rows >= first) & (rows < now), value_dims, SIZE, "evict_last")
+    old_keys = load_cache(keys, rows, (rows >= first) & (rows < now), dims, SIZE, "evict_last")
+    old_values = load_cache(values, rows, (rows >= first) & (rows < now), value_dims, SIZE, "evict_last")
     if PDL:
         tl.extra.cuda.gdc_wait()
 
@@ -104,15 +97,15 @@ def attend_kernel(
         latest = now - POSITIONS
         while latest >= first:
             rows = latest - tl.arange(0, POSITIONS)[:, None]
-            old_keys = _load_cache(keys, rows, rows >= first, dims, SIZE, "")
-            old_values = _load_cache(values, rows, rows >= first, value_dims, SIZE, "")
+            old_keys = load_cache(keys, rows, rows >= first, dims, SIZE, "")
+            old_values = load_cache(values, rows, rows >= first, value_dims, SIZE, "")
             scores = _scores(query, old_keys, rows >= first)
             new_top = tl.maximum(top, tl.max(scores, axis=0, keep_dims=True))
             sums = sums * tl.exp(top - new_top)[:, :, None] + _weighted(tl.exp(scores - new_top), old_values)
             top = new_top
             latest -= POSITIONS
     mixed, total = tl.split(sums)
-    tl.store(out + head * SIZE + value_dims, round_to(mixed / total, out.dtype.element_ty), mask=value_dims < SIZE)
+    tl.store(out + head * SIZE + value_dims, mixed / total, mask=value_dims < SIZE)
 
 
 def attend(

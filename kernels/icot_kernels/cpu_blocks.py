@@ -74,6 +74,8 @@ class CpuBlocks:
 
     def _block(self, parts: Parts) -> Any:
         qkv, attention, *rest = parts
+        if attention.cos is not None and len(attention.cos) < self._capacity:
+            raise ValueError(f"RoPE's tables of {len(attention.cos)} positions do not fit a cache of {self._capacity}")
         keys, values = torch.empty(2, attention.kv_heads, self._capacity, attention.head_size)
         self.cache_bytes += keys.nbytes + values.nbytes
         rotated = 0 if attention.cos is None else attention.cos.shape[1]

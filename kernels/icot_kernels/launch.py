@@ -1,7 +1,13 @@
 """A kernel launch as a value, so that a step is a fixed list that can be run, captured, compiled or inspected."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
+
+
+def by_role(kernel: str) -> Callable[[Any], str]:
+    """Triton's `repr` hook for a kernel with a ROLE argument, so that a trace tells a block's products apart."""
+    return lambda specialization: f"{kernel}_{specialization.constants['ROLE']}"
 
 
 @dataclass(frozen=True, eq=False)

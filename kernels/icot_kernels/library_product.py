@@ -42,7 +42,7 @@ def finish_product_kernel(
     if PDL:
         tl.extra.cuda.gdc_launch_dependents()
         tl.extra.cuda.gdc_wait()
-    row, outputs = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    row, outputs = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = outputs < N
     product += row * (2 * N if GATED else N)
     y = tl.load(product + outputs, mask=inside, other=0.0)

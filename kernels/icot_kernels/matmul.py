@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from icot_kernels.arguments import linear_arguments
-from icot_kernels.launch import Launch
+from icot_kernels.launch import Launch, by_role
 from icot_kernels.operands import Linear, finish
 from icot_kernels.pieces import INTERPRETED, activate, dot, round_to
 
@@ -39,7 +39,7 @@ def _prefetch(starts: tl.tensor, first: tl.tensor, K: tl.constexpr, LINES: tl.co
     tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", [lines], tl.int32, False, 1)
 
 
-@triton.jit
+@triton.jit(repr=by_role("matmul"))
 def matmul_kernel(
     x: tl.tensor,
     out: tl.tensor,
@@ -55,6 +55,7 @@ def matmul_kernel(
     DEPTH: tl.constexpr,
     SPAN: tl.constexpr,
     LINES: tl.constexpr,
+    ROLE: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """out[part, row, N] = activation(weight[N, part's SPAN of K] · x[row, the same] + bias), for `count` rows.
@@ -96,7 +97,7 @@ def matmul_kernel(
     tl.store(out + (part * count + rows) * N + outputs, y, mask=(rows < count) & (outputs < N))
 
 
-def matmul(x: Tensor, linear: Linear, out: Tensor, tile: MatmulTile, *, pdl: bool) -> Launch:
+def matmul(x: Tensor, linear: Linear, out: Tensor, tile: MatmulTile, *, pdl: bool, role: str = "kernel") -> Launch:
     """x has the weights' dtype. Only a `Linear` without a bias and an activation can be split into parts."""
     lines = min(tile.span(linear) * x.element_size() // 128, 32)
     arguments = {
@@ -109,6 +110,7 @@ def matmul(x: Tensor, linear: Linear, out: Tensor, tile: MatmulTile, *, pdl: boo
         "DEPTH": tile.depth,
         "SPAN": tile.span(linear),
         "LINES": triton.next_power_of_2(lines) if tile.prefetch else 0,
+        "ROLE": role,
     }
     grid = (triton.cdiv(len(x), tile.positions), triton.cdiv(linear.outputs, tile.outputs), tile.parts(linear))
     return Launch(matmul_kernel, grid, arguments, tile.warps, pdl, tile.stages)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from icot_kernels.argmax import pack_key
 from icot_kernels.arguments import linear_arguments, norm_arguments
-from icot_kernels.launch import Launch
+from icot_kernels.launch import Launch, by_role
 from icot_kernels.operands import Linear, finish, normalize
 from icot_kernels.pieces import INTERPRETED, activate
 
@@ -94,7 +94,7 @@ def _normalize(xs: tl.tuple, gains: tl.tuple, shifts: tl.tuple, K: tl.constexpr,
     return normed
 
 
-@triton.jit
+@triton.jit(repr=by_role("matvec"))
 def matvec_kernel(
     x: tl.tensor,
     out: tl.tensor,
@@ -115,6 +115,7 @@ def matvec_kernel(
     CHUNK: tl.constexpr,
     LATE_TRIGGER: tl.constexpr,
     EVICTION: tl.constexpr,
+    ROLE: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """out[N] = (or +=) activation(weight[N, K] · norm(x[K]) + bias).
@@ -178,6 +179,7 @@ def matvec(
     tile: MatvecTile,
     *,
     pdl: bool,
+    role: str = "kernel",
     accumulate: bool = False,
     best: Tensor | None = None,
     banned_id: int | None = None,
@@ -195,6 +197,7 @@ def matvec(
         "CHUNK": tile.chunk,
         "LATE_TRIGGER": tile.late_trigger,
         "EVICTION": tile.eviction,
+        "ROLE": role,
     }
     return Launch(matvec_kernel, (tile.programs(linear),), arguments, tile.warps, pdl)
 

@@ -69,3 +69,51 @@ def load_head(
         sine = tl.load(sin + positions * ROTATED + dims, mask=turns, other=0.0)
         x = x * cosine + tl.where(dims < ROTATED // 2, -partner, partner) * sine
     return x
+
+
+@triton.jit
+def normalize_rows(
+    x: tl.tensor, inside: tl.tensor, gains: tl.tensor, shifts: tl.tensor, EPS: tl.constexpr, WIDTH: tl.constexpr
+) -> tl.tensor:
+    """LayerNorm of each row, or RMSNorm if there are no shifts. x is zero where it is not `inside`."""
+    if shifts is not None:
+        x = tl.where(inside, x - tl.sum(x, axis=1, keep_dims=True) / WIDTH, 0.0)
+    x = x * tl.rsqrt(tl.sum(x * x, axis=1, keep_dims=True) / WIDTH + EPS) * gains.to(tl.float32)
+    if shifts is not None:
+        x += shifts.to(tl.float32)
+    return x
+
+
+@triton.jit
+def load_cache(
+    cache: tl.tensor, rows: tl.tensor, wanted: tl.tensor, dims: tl.tensor, SIZE: tl.constexpr, HINT: tl.constexpr
+) -> tl.tensor:
+    """[row, dimension] of one head's keys or values, with zeros for the rows that are not wanted."""
+    return tl.load(cache + rows * SIZE + dims, mask=wanted & (dims < SIZE), other=0.0, eviction_policy=HINT)
+
+
+@triton.jit
+def nothing_attended(QUERIES: tl.constexpr, PADDED: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """What `attend_to` starts from. The top is finite, since a tile can hold no key that a query may see."""
+    top = tl.full((QUERIES, 1), -1e30, tl.float32)
+    return top, tl.zeros((QUERIES, 1), tl.float32), tl.zeros((QUERIES, PADDED), tl.float32)
+
+
+@triton.jit
+def attend_to(
+    queries: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    visible: tl.tensor,
+    top: tl.tensor,
+    total: tl.tensor,
+    mixed: tl.tensor,
+    SCALE: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Add a tile of keys to a running softmax: each query's top score, Σ exp(score − top), and that sum of values."""
+    scores = SCALE * dot(queries, tl.trans(keys), tl.zeros((queries.shape[0], keys.shape[0]), tl.float32))
+    scores = tl.where(visible, scores, -float("inf"))
+    new_top = tl.maximum(top, tl.max(scores, axis=1, keep_dims=True))
+    weights, decay = tl.exp(scores - new_top), tl.exp(top - new_top)
+    total = total * decay + tl.sum(weights, axis=1, keep_dims=True)
+    return new_top, total, dot(round_to(weights, values.dtype), values, mixed * decay)

@@ -9,7 +9,8 @@ import torch
 from tests.emulator.errors import BadAccess, Race, Unsupported
 from tests.emulator.races import NOBODY, History, other_warp
 
-OUTPUTS = {"out", "best", "state", "outbox", "residual", "last_row", "keys", "values"}  # all else is read-only
+# The arguments that a kernel may store to. All others are read-only.
+OUTPUTS = {"out", "best", "state", "outbox", "residual", "last_row", "keys", "values", "softmaxes"}
 _SPACING = 1 << 40  # tensors lie this far apart, so that no overrun of one ends in the next
 _ALIGNMENT = 16
 

@@ -16,6 +16,7 @@ pytest.importorskip("triton")
 
 from icot_kernels.tiles import GpuTiles, InterpreterTiles
 from icot_perf.engines import graphs
+from icot_perf.engines.capture import Capturer
 from icot_perf.engines.compiled import CompiledDecoder
 from icot_perf.engines.graphs import GraphRunner
 from icot_perf.engines.launches import list_launches
@@ -54,6 +55,9 @@ class Tape(TorchDispatchMode):
 
     def synchronize(self):
         pass
+
+    def is_idle(self):
+        return True
 
     def launch(self, launch):
         self.launches.append(launch)
@@ -177,7 +181,7 @@ def test_steps_at_different_positions_make_the_same_launches(tmp_path):
         seen.append((launch.kernel, launch.grid, values))
         launch.run()
 
-    runner = GraphRunner([decoder_for("triton", network, workload, CPU, note)], {}, workload, graphs.Capturer(CPU))
+    runner = GraphRunner([decoder_for("triton", network, workload, CPU, note)], {}, workload, Capturer(CPU))
     runner.generate(Request(prompt_of(5), 3, 0, 0))
     assert seen[-12:] == seen[-24:-12]
 
@@ -195,6 +199,6 @@ def test_the_launches_of_a_token_and_of_a_prefill(shape, layers, prompt_launches
 def test_a_device_that_posts_nothing_ends_in_an_error(tmp_path, monkeypatch):
     workload = workload_for([prompt_of(5)], 2)
     decoder = decoder_for("triton", network_of("gpt2", tmp_path)[0], workload, CPU, lambda launch: None)
-    monkeypatch.setattr(graphs, "TOKEN_TIMEOUT_S", 0.01)
+    monkeypatch.setattr(graphs, "_PATIENCE_S", 0.01)
     with pytest.raises(RunError, match="gave no token"):
-        GraphRunner([decoder], {}, workload, graphs.Capturer(CPU)).generate(Request(prompt_of(5), 2, 0, 0))
+        GraphRunner([decoder], {}, workload, Capturer(CPU)).generate(Request(prompt_of(5), 2, 0, 0))

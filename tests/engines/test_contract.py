@@ -1,5 +1,7 @@
 """One contract for every engine: transformers' greedy tokens, whatever the architecture, method and prompt."""
 
+import random
+
 import pytest
 import torch
 
@@ -10,7 +12,7 @@ from icot_perf.measuring.clock import time_calls
 from icot_perf.measuring.parity import record_output
 from icot_perf.models.layouts import open_checkpoint
 from tests import tiny
-from tests.engines.building import network_of, prompt_of, runner_for, think_in_latents, workload_for
+from tests.engines.building import network_of, prompt_of, runner_for, think_in_latents, think_plainly, workload_for
 
 pytest.importorskip("triton")
 
@@ -53,6 +55,75 @@ def test_a_long_output_crosses_every_span(engine, device, tmp_path):
     network, module = network_of("gpt2", tmp_path)
     runner = runner_for(engine, network, workload_for([prompt_of(5)], 123), device)
     assert generate(runner, prompt_of(5), 123) == tiny.greedy(module, prompt_of(5), 123)
+
+
+@pytest.mark.parametrize(
+    ("engine", "architecture", "changes"),
+    [
+        ("triton", "qwen2", {"sliding_window": 600}),  # one block has the window, and one sees everything
+        pytest.param("triton", "gpt2", {}, marks=pytest.mark.oldest),
+        ("compiled", "qwen2", {"sliding_window": 600}),
+    ],
+)
+def test_tokens_after_a_prompt_of_1100(engine, architecture, changes, device, tmp_path):
+    network, _ = network_of(architecture, tmp_path, max_position_embeddings=2048, **changes)
+    prompt = tuple(random.Random(0).choices(range(250), k=1100))
+    for think, extra in ((think_plainly, 0), (think_in_latents, 3)):
+        workload = workload_for([prompt], 5, think, extra)
+        found, expected = (
+            record_output(runner_for(name, network, workload, device), 0, Request(prompt, 5, 0, 0))
+            for name in (engine, "hf")
+        )
+        assert found.tokens == expected.tokens
+        torch.testing.assert_close(found.logits, expected.logits, atol=5e-4, rtol=0)
+
+
+def think_with_constants(model, prompt):
+    """Each way to bring values from the host to the device."""
+    decoder = model.decoder
+    decoder.prefill(prompt)
+    hidden, ids = decoder.last_hidden(), torch.tensor([3, 4], device=decoder.device)
+    ids += 1  # a constant that is changed must be fresh again in the next call
+    hidden[0, [1, 2]] = hidden.new_tensor([0.5, -0.5]) + torch.arange(2.0).to(hidden)
+    hidden[0, 5:7] = torch.tensor([2.0, 3.0])
+    decoder.append(torch.cat([hidden, decoder.embed(ids), decoder.embed(torch.tensor([7]))]))
+
+
+@fast_engines
+def test_a_think_may_make_constants(engine, device, tmp_path):
+    network, _ = network_of("gpt2", tmp_path)
+    workload = workload_for([prompt_of(4)], 3, think_with_constants, extra_positions=4)
+    runner, reference = (runner_for(name, network, workload, device) for name in (engine, "hf"))
+    assert [generate(runner, prompt_of(4), 3) for _ in range(2)] == [generate(reference, prompt_of(4), 3)] * 2
+
+
+def scribble(model, prompt):
+    """Changes in place all that the decoder gives it."""
+    decoder = model.decoder
+    decoder.prefill(prompt, lambda block, stream: stream.mul_(1.0))
+    for _ in range(2):
+        for given in (decoder.embed(5), decoder.embed(prompt.ids[:2]), decoder.last_hidden(), decoder.logits()):
+            given.fill_(-torch.inf)
+        decoder.append(decoder.last_hidden() + decoder.embed(5))
+    decoder.logits().fill_(torch.nan)
+
+
+def leave_alone(model, prompt):
+    decoder = model.decoder
+    decoder.prefill(prompt)
+    for _ in range(2):
+        decoder.append(decoder.last_hidden() + decoder.embed(5))
+
+
+@every_engine
+@pytest.mark.parametrize("stepwise", [False, True])
+def test_what_a_decoder_gives_is_the_callers_to_change(engine, stepwise, device, tmp_path):
+    network, _ = network_of("gpt2", tmp_path)
+    changed, unchanged = (
+        runner_for(engine, network, workload_for([prompt_of(4)], 3, think, 2)._replace(stepwise=stepwise), device)
+        for think in (scribble, leave_alone)
+    )
+    assert generate(changed, prompt_of(4), 3) == generate(unchanged, prompt_of(4), 3)
 
 
 @every_engine
@@ -107,7 +178,7 @@ def test_16_bit_logits_are_within_twice_the_error_of_transformers(engine, archit
     ids = torch.tensor([[*prompt, *output.tokens[:-1]]])
     rounded = module.to(dtype)(ids).logits[0, -4:].float()
     truth = module.float()(ids).logits[0, -4:]
-    assert 0 < (output.logits - truth).abs().max() <= 2 * (rounded - truth).abs().max()
+    assert 0 < (output.logits.cpu() - truth).abs().max() <= 2 * (rounded - truth).abs().max()
 
 
 @every_engine

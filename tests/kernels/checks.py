@@ -5,15 +5,15 @@ A check takes the kernel's module, so that it can be given one with a planted fa
 
 import torch
 
-from icot_kernels import add_norm, advance, attend, embed, library_product, matmul, matvec, protocol
+from icot_kernels import add_norm, advance, attend, attend_split, embed, feed, library_product, matmul, matvec, protocol
 from icot_kernels.operands import Attention, Linear, Norm
-from icot_kernels.tiles import SPANS, GpuTiles
+from icot_kernels.tiles import GpuTiles, span_of
 
 TILES = GpuTiles()
 EXACT = 2e-5  # all sums are float32
 # Where a kernel rounds to 16 bits, a value on a boundary may round the other way than in the reference.
 ROUNDED = {torch.float32: EXACT, torch.bfloat16: 2**-7, torch.float16: 2**-10}
-CAPACITY = 640
+CAPACITY = 1200
 
 
 def has_pdl():
@@ -94,24 +94,36 @@ def check_library_product(module, linear, rows, length):
     assert out[-1].isnan().all()
 
 
-def check_add_norm(module, dtype, width, parts=0, bias=False, norm=None, last_row=False):
-    """On five rows, of which the last two are padding."""
+def check_add_norm(module, dtype, width, parts=0, bias=False, norm=None, edited=False):
+    """On five rows, of which the last two are padding. Without a norm, the last of the others is given out."""
     rows, length, norm = 5, 3, make_norm(norm, width, dtype)
     residual, sums = 2 * padded_rows(rows, length, width) + 1, torch.randn(parts, rows, width)
     sums[:, length:] = torch.nan
     offsets = (torch.randn(width) * bias).to(dtype)
-    added, normed = add_norm.add_norm_reference(residual[:length], sums[:, :length], offsets, norm)
-    out = poisoned(width) if last_row else poisoned(rows, width, dtype=dtype)
+    before, edited = residual[:length].clone(), torch.randn(1, width).to(dtype) if edited else None
+    if edited is not None:
+        before[-1] = edited
+    added, normed = add_norm.add_norm_reference(before, sums[:, :length], offsets, norm)
+    out = poisoned(rows if norm else 1, width, dtype=dtype)
     owed = sums if parts else None, offsets if bias else None
-    options = {"pdl": pdl_for(dtype), "length": integers(length) if last_row else None}
+    options = {"pdl": pdl_for(dtype), "length": None if norm and edited is None else integers(length), "edited": edited}
     module.add_norm(residual, *owed, norm, out, TILES.rows, **options).run()
     close(residual[:length], added)
     if norm:
         close(out[:length], normed, ROUNDED[dtype])
-    elif last_row:
-        assert torch.equal(out, residual[length - 1])
     else:
-        assert out.isnan().all()
+        assert torch.equal(out[0], residual[length - 1].to(dtype))
+
+
+def check_feed(module, dtype, width, rows=1, norm=None, token=False, in_place=False, learnt_positions=True):
+    x, norm = (2 * torch.randn(rows, width) + 1).to(torch.float32 if norm else dtype), make_norm(norm, width, dtype)
+    token = torch.randn(1, width).to(dtype) if token else None
+    table = torch.randn(8 + rows + (token is not None), width).to(dtype) if learnt_positions else None
+    expected, position = feed.feed_reference(x, norm, token, table, 7), integers(7)
+    residual = x if in_place else poisoned(len(expected), width)
+    module.feed(x, norm, token, table, residual, position, pdl=pdl_for(dtype)).run()
+    close(residual, expected, 2 * ROUNDED[dtype] if norm else EXACT)
+    assert position.tolist() == [7 + len(expected)]
 
 
 def qkv_rows(attention, rows, length):
@@ -123,15 +135,25 @@ def check_caches(found, expected):
     torch.testing.assert_close(found, expected, atol=tolerance, rtol=tolerance, equal_nan=True)
 
 
-def check_attend(module, attention, dtype, position, tile=None, out_dtype=torch.float32, pdl=None):
-    """With the narrowest span that holds the position. Returns the launch."""
-    span = next(span for span in SPANS if position < span)
+def caches_before(attention, dtype, position):
+    """Keys and values that are poisoned from `position` on, and before the window of that position."""
     caches = torch.randn(2, attention.kv_heads, CAPACITY, attention.head_size).to(dtype)
     caches[:, :, position:] = torch.nan
     if attention.window:
         caches[:, :, : max(0, position - attention.window + 1)] = 1e4  # the reference would spread a NaN
+    return caches
+
+
+def rounded_attention(dtype):
+    """The tolerance where the queries and the softmax's weights are rounded too."""
+    return EXACT if dtype == torch.float32 else 3 * ROUNDED[dtype]
+
+
+def check_attend(module, attention, dtype, position, tile=None, pdl=None):
+    """With the narrowest span that holds the position. Returns the launch."""
+    span, caches = span_of(position + 1), caches_before(attention, dtype, position)
     expected_caches, qkv = caches.clone(), qkv_rows(attention, 1, 1)
-    out = poisoned(attention.heads * attention.head_size, dtype=out_dtype)
+    out = poisoned(attention.heads * attention.head_size)
     tile, pdl = tile or TILES.attend(attention, dtype.itemsize, span), pdl_for(dtype) if pdl is None else pdl
     launch = module.attend(qkv[0], attention, *caches, out, integers(position), tile, span=span, pdl=pdl)
     launch.run()
@@ -140,15 +162,31 @@ def check_attend(module, attention, dtype, position, tile=None, out_dtype=torch.
     return launch
 
 
-def check_attend_prompt(module, attention, dtype, length):
-    caches = poisoned(2, attention.kv_heads, 48, attention.head_size, dtype=dtype)
-    expected_caches, qkv = caches.clone(), qkv_rows(attention, 48, length)
-    out = poisoned(48, attention.heads * attention.head_size, dtype=dtype)
-    tile = TILES.attend_prompt(attention, dtype.itemsize)
-    module.attend_prompt(qkv, attention, *caches, out, integers(length), tile, pdl=pdl_for(dtype)).run()
-    # The queries and the softmax's weights are rounded too.
-    tolerance = EXACT if dtype == torch.float32 else 3 * ROUNDED[dtype]
-    close(out[:length], attend.attend_reference(qkv[:length], attention, *expected_caches, 0), tolerance)
+def check_attend_split(module, attention, dtype, position, tile=None, pdl=None):
+    caches, qkv = caches_before(attention, dtype, position), qkv_rows(attention, 1, 1)
+    qkv[:, : attention.heads * attention.head_size] *= 2  # so that few keys have most of the weight, and each matters
+    expected_caches, out = caches.clone(), poisoned(attention.heads * attention.head_size)
+    tile = tile or TILES.attend_split(attention, dtype.itemsize, span_of(position + 1))
+    options = {"scratch": poisoned(attend_split.scratch_size(attention)), "pdl": pdl_for(dtype) if pdl is None else pdl}
+    for launch in module.attend_split(qkv[0], attention, *caches, out, integers(position), tile, **options):
+        launch.run()
+    close(out, attend.attend_reference(qkv, attention, *expected_caches, position)[0], rounded_attention(dtype))
+    check_caches(caches, expected_caches)
+
+
+def check_attend_prompt(module, attention, dtype, length, start=None, long=False):
+    """With a `start`, the rows are appended there. `long` takes the tile of a long prompt."""
+    rows, caches = 96 if long else 48, caches_before(attention, dtype, start or 0)
+    expected_caches, qkv = caches.clone(), qkv_rows(attention, rows, length)
+    out = poisoned(rows, attention.heads * attention.head_size, dtype=dtype)
+    tile = TILES.attend_prompt(attention, dtype.itemsize, 4000 if long else rows)
+    options = {"pdl": pdl_for(dtype), "position": None if start is None else integers(start + length - 1)}
+    launches = module.attend_prompt(qkv, attention, *caches, out, integers(length), tile, **options)
+    assert len(launches) == 1 + (long and start is None)
+    for launch in launches:
+        launch.run()
+    expected = attend.attend_reference(qkv[:length], attention, *expected_caches, start or 0)
+    close(out[:length], expected, rounded_attention(dtype))
     assert out[length:].isnan().all()
     check_caches(caches, expected_caches)
 

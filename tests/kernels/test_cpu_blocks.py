@@ -44,7 +44,7 @@ def assert_close(found, expected):
     ids=str,
 )
 def test_a_text_in_passes_of_any_size(architecture, dtype, library, tmp_path):
-    weights = pack(network_of(architecture, tmp_path)[0], dtype, CPU)
+    weights = pack(network_of(architecture, tmp_path)[0], dtype, CPU).reaching(128)
     kernels, x, position = CpuBlocks(library, weights.blocks, weights.head, 128, 2), stream(128, weights), 0
     expected = blocks_reference(x, weights.blocks)
     for rows in (65, 1, 2, 17, 1, 42):
@@ -96,7 +96,7 @@ def test_each_kind_of_processor_gets_its_streams(cpuinfo, streams):
 
 
 def test_a_nan_reaches_the_output_and_what_does_not_fit_is_refused(library, tmp_path):
-    weights = pack(network_of("llama", tmp_path)[0], torch.float32, CPU)
+    weights = pack(network_of("llama", tmp_path)[0], torch.float32, CPU).reaching(4)
     kernels, x = CpuBlocks(library, weights.blocks, weights.head, 4, 2), stream(3, weights)
     x[0, 0] = torch.nan
     kernels.run(x, 0)

@@ -1,5 +1,7 @@
 """One block at its real width, through the engine's own launches with the GPU's tiles, against torch in float32."""
 
+from functools import partial
+
 import pytest
 import torch
 
@@ -14,6 +16,7 @@ from icot_kernels.operands import normalize
 from icot_kernels.tiles import GpuTiles
 from icot_perf.engines import triton_prompt
 from icot_perf.engines.triton_decoder import TritonDecoder
+from icot_perf.methods.feeding import feed_back
 from icot_perf.methods.method import Prompt
 from icot_perf.models import shapes
 from icot_perf.models.packing import pack
@@ -28,20 +31,25 @@ TOLERANCE = 2**-6
 
 @pytest.fixture
 def one_block(monkeypatch, device):
-    def build(shape):
+    def build(shape, **changes):
         depth = "n_layer" if shape == "gpt2" else "num_hidden_layers"
-        monkeypatch.setitem(shapes.SHAPES, shape, shapes.SHAPES[shape] | {depth: 1, "vocab_size": 300})
+        monkeypatch.setitem(shapes.SHAPES, shape, shapes.SHAPES[shape] | {depth: 1, "vocab_size": 300} | changes)
         with torch.device("cpu"):  # where random weights are drawn
             return pack(shapes.random_checkpoint(shape, None).network, torch.bfloat16, device)
 
     return build
 
 
-def reference_logits(weights, ids):
-    def project(x, linear):
-        return matmul_reference(normalize(x, linear.norm), linear)
+def assert_near(found, expected):
+    torch.testing.assert_close(found, expected, rtol=0, atol=TOLERANCE * expected.abs().max().item())
 
-    (block,), (cache,) = weights.blocks, weights.new_cache(len(ids))
+
+def project(x, linear):
+    return matmul_reference(normalize(x, linear.norm), linear)
+
+
+def reference_logits(weights, ids):
+    (block,), (cache,) = weights.reaching(len(ids)).blocks, weights.new_cache(len(ids))
     x = embed_reference(integers(*ids), weights.token_table, weights.position_table)
     x += project(attend_reference(project(x, block.qkv), block.attention, *cache, 0), block.output)
     x += project(project(x, block.up), block.down)
@@ -61,8 +69,7 @@ def check_two_tokens(weights, tiles, length):
     found = torch.stack([first, decoder.picked_logits])
     tokens = (outbox >> 1).tolist()
     assert tokens == found.argmax(dim=1).tolist()
-    expected = reference_logits(weights, [*prompt, tokens[0]])[-2:]
-    torch.testing.assert_close(found, expected, rtol=0, atol=TOLERANCE * expected.abs().max().item())
+    assert_near(found, reference_logits(weights, [*prompt, tokens[0]])[-2:])
 
 
 @pytest.mark.parametrize(
@@ -76,6 +83,38 @@ def check_two_tokens(weights, tiles, length):
 )
 def test_a_prefill_and_a_step(one_block, shape, tiles, length):
     check_two_tokens(one_block(shape), tiles(), length)
+
+
+def check_a_late_position(weights, positions):
+    """A step, then a state that is fed back with a token after it, on a cache that holds `positions` random rows."""
+    workload = workload_for([prompt_of(2)], positions + 1, extra_positions=2)
+    decoder = TritonDecoder(weights, workload, GpuTiles(), has_pdl())
+    (block,), ((keys, values),) = weights.reaching(workload.positions).blocks, decoder._cache
+    cache = [part.normal_(std=2).clone() for part in (keys, values)]
+    decoder.state[protocol.POSITION], decoder._reach = positions - 1, positions
+    x = weights.embed(5).float()
+    for position, feed in enumerate([partial(decoder.append, x), partial(feed_back, decoder, then=7)], positions):
+        feed()
+        attended = attend_reference(project(x, block.qkv), block.attention, *cache, position)
+        if len(x) == 1:  # the stream would hide a small fault of attention
+            assert_near(decoder._mixed, attended[0])
+        x = x + project(attended, block.output)
+        x += project(project(x, block.up), block.down)
+        assert_near(decoder.logits(), project(x[-1:], weights.head))
+        x = torch.cat([normalize(x[-1:], weights.head.norm), weights.embed(7).float()])
+
+
+WINDOWED = {"use_sliding_window": True, "sliding_window": 4500, "max_window_layers": 0}
+
+
+@pytest.mark.parametrize("changes", [{}, pytest.param(WINDOWED, marks=pytest.mark.oldest)], ids=["whole", "windowed"])
+def test_passes_at_8192_positions(one_block, changes):
+    check_a_late_position(one_block("qwen2.5-1.5b", **changes), 8191)
+
+
+@pytest.mark.oldest
+def test_a_long_prefill_and_a_split_step(one_block):
+    check_two_tokens(one_block("qwen2.5-1.5b", intermediate_size=256), GpuTiles(), 520)
 
 
 @pytest.mark.oldest

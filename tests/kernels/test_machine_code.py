@@ -22,7 +22,7 @@ from icot_kernels.tiles import GpuTiles
 from icot_perf.engines.launches import list_launches
 from icot_perf.models.layouts import open_checkpoint
 from icot_perf.models.packing import pack
-from tests.emulator.compiler import compile_machine_code
+from tests.emulator.compiler import compile_machine_code, compile_ptx
 from tests.engines.building import network_of
 from tests.kernels.planting import planted
 
@@ -71,6 +71,7 @@ def test_the_papers_models_compile_cleanly_for_the_h100():
         pytest.param("gpt2 --dtype float32 --prompt-length 11", marks=pytest.mark.oldest),
         pytest.param("gpt2 --dtype float16 --prompt-length 11", marks=pytest.mark.newest),
         pytest.param("gpt2 --capability 80", marks=pytest.mark.oldest),
+        pytest.param("qwen2.5-1.5b --capability 80", marks=pytest.mark.oldest),
         pytest.param("mistral-7b --capability 89", marks=pytest.mark.oldest),
     ],
 )
@@ -115,6 +116,13 @@ def test_qkv_triggers_after_its_wait():
     code = compile_machine_code(step_of("gpt2", pdl=True)["qkv"], 90)
     (wait,), (trigger,) = places("ACQBULK", code), places("PREEXIT", code)
     assert wait < trigger
+
+
+def test_a_trace_can_tell_the_products_apart():
+    launches = step_of("gpt2", pdl=True)
+    roles = ("qkv", "output", "up", "down", "head", "prefill down")
+    names = [re.search(r"\.entry (\w+)", compile_ptx(launches[role]).ptx)[1] for role in roles]
+    assert names == ["matvec_qkv", "matvec_output", "matvec_up", "matvec_down", "matvec_head", "matmul_down"]
 
 
 def empty(*shape, dtype=torch.float32):

@@ -13,11 +13,13 @@ import triton
 from triton.runtime.interpreter import interpreter_builder
 
 from icot_kernels.library_product import LibraryProduct
-from icot_kernels.tiles import GpuTiles, InterpreterTiles
+from icot_kernels.tiles import SPANS, GpuTiles, InterpreterTiles
 from icot_perf.engines import triton_decoder, triton_prompt
-from icot_perf.engines.graphs import Capturer, GraphRunner
+from icot_perf.engines.capture import Capturer
+from icot_perf.engines.graphs import GraphRunner
 from icot_perf.engines.runner import Request
 from icot_perf.engines.triton import TritonEngine
+from icot_perf.methods.feeding import feed_back
 from tests.engines.building import network_of, think_in_latents, workload_for
 from tests.kernels.planting import planted
 
@@ -82,8 +84,10 @@ class Watcher:
         return store
 
 
-def watch(monkeypatch, tmp_path, architecture, tiles, **workload):
+def watch(monkeypatch, tmp_path, architecture, tiles, long=False, **workload):
     """Steps follow one another with nothing between them, which is harsher than separate graphs."""
+    if long:  # every step is split, as at long positions
+        monkeypatch.setattr(triton_decoder, "LONG_SPANS", SPANS)
     watcher, device = Watcher(monkeypatch), torch.device("cpu")
     weights = TritonEngine(device).load(network_of(architecture, tmp_path)[0], torch.float32)
     workload = workload_for([(5, 6, 7)], 3, **workload)
@@ -106,12 +110,24 @@ class LibraryProducts(InterpreterTiles):
     def matmul(self, linear, rows):
         return super().matmul(linear, rows)._replace(library=True)
 
+    def attend_prompt(self, attention, element_size, rows):
+        return super().attend_prompt(attention, element_size, rows)._replace(fills_first=True)
+
+
+def think_in_every_way(model, prompt):
+    think_in_latents(model, prompt)
+    feed_back(model.decoder)
+    feed_back(model.decoder, then=3)
+
+
+LATENT = {"think": think_in_every_way, "extra_positions": 6}
+
 
 @pytest.mark.parametrize(
     ("architecture", "tiles"), [("gpt2", SeveralPrograms), ("mistral", SeveralPrograms), ("mistral", LibraryProducts)]
 )
 def test_no_launch_touches_dependent_memory_before_its_wait(monkeypatch, tmp_path, architecture, tiles):
-    watcher = watch(monkeypatch, tmp_path, architecture, tiles(), think=think_in_latents, extra_positions=3)
+    watcher = watch(monkeypatch, tmp_path, architecture, tiles(), tiles is LibraryProducts, **LATENT)
     assert watcher.faults == set()
     assert watcher.early_reads > 100_000  # the weights: the overlap is real
 
@@ -126,7 +142,10 @@ FAULTS = [
     ("matmul", WAIT, f"tl.load(x); {WAIT}", "matmul_kernel reads early"),
     ("add_norm", WAIT, f"tl.load(residual); {WAIT}", "add_norm_kernel reads early"),
     ("finish_product", WAIT, f"tl.load(product); {WAIT}", "finish_product_kernel reads early"),
-    ("attend_prompt", WAIT, "pass", "attend_prompt_kernel has a path without a wait"),
+    ("attend_prompt", f"{WAIT}\n    DTYPE", "pass\n    DTYPE", "attend_prompt_kernel has a path without a wait"),
+    ("attend_split", f"{WAIT}\n\n", f"tl.load(qkv); {WAIT}\n\n", "attend_split_kernel reads early"),
+    ("attend_split", f"{WAIT}\n    head", f"tl.load(parts); {WAIT}\n    head", "merge_splits_kernel reads early"),
+    ("feed", WAIT, "pass", "feed_kernel reads early"),
 ]
 
 
@@ -137,4 +156,5 @@ def test_a_planted_fault_is_caught(monkeypatch, tmp_path, launcher, old, new, fi
     file = getattr(caller, launcher).__module__.rpartition(".")[2]
     monkeypatch.setattr(caller, launcher, getattr(planted(tmp_path, file, old, new), launcher))
     tiles = LibraryProducts() if launcher == "finish_product" else InterpreterTiles()
-    assert finding in watch(monkeypatch, tmp_path, "gpt2", tiles).faults
+    latent = LATENT if launcher == "feed" else {}
+    assert finding in watch(monkeypatch, tmp_path, "gpt2", tiles, launcher == "attend_split", **latent).faults

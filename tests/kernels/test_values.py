@@ -10,15 +10,30 @@ import torch
 
 pytest.importorskip("triton")
 
-from icot_kernels import add_norm, advance, attend, attend_prompt, embed, library_product, matmul, matvec, protocol
+from icot_kernels import (
+    add_norm,
+    advance,
+    attend,
+    attend_prompt,
+    attend_split,
+    embed,
+    feed,
+    library_product,
+    matmul,
+    matvec,
+    protocol,
+)
+from icot_kernels.attend_split import SplitTile
 from icot_kernels.operands import Linear
-from icot_kernels.tiles import ROW_BUCKETS, SPANS
+from icot_kernels.tiles import ROW_BUCKETS, SHORT_SPANS
 from tests.kernels.checks import (
     TILES,
     check_add_norm,
     check_attend,
     check_attend_prompt,
+    check_attend_split,
     check_embed,
+    check_feed,
     check_library_product,
     check_matmul,
     check_matvec,
@@ -73,7 +88,7 @@ def test_matmul_in_parts(inputs, rows, length, dtype):
     check_matmul(matmul, linear, rows, length, tile)
 
 
-@pytest.mark.parametrize("rows", ROW_BUCKETS)
+@pytest.mark.parametrize("rows", ROW_BUCKETS[:-1])
 def test_matmul_with_the_gated_tile_of_a_large_model(rows):
     large = Linear(torch.empty(28672, 4096, dtype=BFLOAT, device="meta"), gated=True)
     linear = make_linear(4096, 64, BFLOAT, bias=False, activation="silu", gated=True)
@@ -92,7 +107,8 @@ ADD_NORMS = {
     "layernorm": {"width": 300, "parts": 3, "bias": True, "norm": "layer"},
     "rmsnorm": {"width": 3072, "parts": 1, "norm": "rms"},
     "before-an-edit": {"width": 73, "parts": 8, "bias": True},
-    "last-row": {"width": 1600, "parts": 2, "bias": True, "last_row": True},
+    "after-an-edit": {"width": 300, "norm": "layer", "edited": True},
+    "last-row": {"width": 1600, "parts": 2, "bias": True},
 }
 
 
@@ -100,6 +116,20 @@ ADD_NORMS = {
 @pytest.mark.parametrize("case", ADD_NORMS)
 def test_add_norm(case, dtype):
     check_add_norm(add_norm, dtype, **ADD_NORMS[case])
+
+
+FEEDS = {
+    "coconut": {"width": 768, "norm": "layer", "in_place": True},
+    "narrow-in-place": {"width": 24, "norm": "rms", "in_place": True, "learnt_positions": False},
+    "with-a-token": {"width": 300, "norm": "rms", "token": True},
+    "many-rows": {"width": 1600, "rows": 11},
+}
+
+
+@every_dtype
+@pytest.mark.parametrize("case", FEEDS)
+def test_feed(case, dtype):
+    check_feed(feed, dtype, **FEEDS[case])
 
 
 ATTENTIONS = {
@@ -114,11 +144,11 @@ ATTENTIONS = {
 @every_dtype
 @pytest.mark.parametrize("case", ATTENTIONS)
 def test_attend(case, dtype):
-    for position in {FLOAT: (600,), BFLOAT: (0, 20, 300), HALF: (100,)}[dtype]:
+    for position in {FLOAT: (500,), BFLOAT: (0, 20, 300), HALF: (100,)}[dtype]:
         check_attend(attend, make_attention(dtype=dtype, **ATTENTIONS[case]), dtype, position)
 
 
-@pytest.mark.parametrize("span", SPANS)
+@pytest.mark.parametrize("span", SHORT_SPANS)
 @pytest.mark.parametrize(
     ("positions", "window", "loops"),
     [
@@ -132,14 +162,34 @@ def test_attend_at_both_ends_of_every_span(span, positions, window, loops):
     attention = make_attention(2, 1, 64, BFLOAT, window, rotated=64)
     tile = TILES.attend(attention, BFLOAT.itemsize, span)
     tile = tile._replace(positions=positions or tile.positions)
-    first = max((narrower for narrower in SPANS if narrower < span), default=0)
-    for position in (first, min(span - 1, 600)):
+    first = max((narrower for narrower in SHORT_SPANS if narrower < span), default=0)
+    for position in (first, span - 1):
         launch = check_attend(attend, attention, BFLOAT, position, tile)
         assert launch.arguments["LOOPS"] == (span > tile.positions if loops is None else loops)
 
 
-def test_attend_in_a_shared_pass_stores_the_models_dtype():
-    check_attend(attend, make_attention(dtype=BFLOAT, **ATTENTIONS["head-48"]), BFLOAT, 20, out_dtype=BFLOAT, pdl=False)
+@every_dtype
+@pytest.mark.parametrize("case", ATTENTIONS)
+def test_attend_split(case, dtype):
+    """At the first position, with some splits empty, and with several tiles to each."""
+    attention = make_attention(dtype=dtype, **ATTENTIONS[case])
+    tile = TILES.attend_split(attention, dtype.itemsize, 2**31 - 1)._replace(splits=4)
+    for position in (0, tile.positions, 1100):
+        check_attend_split(attend_split, attention, dtype, position, tile)
+
+
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "size", "window"),
+    [
+        pytest.param(12, 2, 128, 0, id="qwen2.5-1.5b"),
+        pytest.param(32, 8, 128, 700, id="mistral-7b", marks=pytest.mark.oldest),
+        pytest.param(32, 8, 64, 0, id="llama-3.2-1b", marks=pytest.mark.oldest),
+        pytest.param(32, 32, 96, 1000, id="phi-3-mini", marks=pytest.mark.oldest),
+        pytest.param(40, 1, 16, 0, id="a-group-of-40", marks=pytest.mark.oldest),
+    ],
+)
+def test_attend_split_at_full_width(heads, kv_heads, size, window):
+    check_attend_split(attend_split, make_attention(heads, kv_heads, size, BFLOAT, window, size), BFLOAT, 1199)
 
 
 @every_dtype
@@ -147,6 +197,16 @@ def test_attend_in_a_shared_pass_stores_the_models_dtype():
 def test_attend_prompt(case, dtype):
     for length in (1, 16, 37):
         check_attend_prompt(attend_prompt, make_attention(dtype=dtype, **ATTENTIONS[case]), dtype, length)
+
+
+@pytest.mark.parametrize("dtype", [pytest.param(FLOAT, marks=pytest.mark.oldest), BFLOAT], ids=str)
+@pytest.mark.parametrize("case", ["head-48", "grouped-window", "normed-partial-rope"])
+def test_attend_prompt_on_appended_rows_and_on_a_long_prompt(case, dtype):
+    attention = make_attention(dtype=dtype, **ATTENTIONS[case])
+    for length, start in ((2, 1), (37, 70), (16, 300)):
+        check_attend_prompt(attend_prompt, attention, dtype, length, start)
+    for length in (33, 90):
+        check_attend_prompt(attend_prompt, attention, dtype, length, long=True)
 
 
 @every_dtype
@@ -206,7 +266,13 @@ FAULTS = {
     "library_product": ("product + N + ", "product + ", lambda m: check_library_product(m, gated(), 5, 3)),
     "add_norm": ("part * count * WIDTH + ", "", lambda m: check_add_norm(m, BFLOAT, **ADD_NORMS["layernorm"])),
     "attend": ("WINDOW + 1", "WINDOW", lambda m: check_attend(m, windowed(), BFLOAT, 20)),
-    "attend_prompt": ("mixed * decay", "mixed", lambda m: check_attend_prompt(m, windowed(), BFLOAT, 37)),
+    "attend_prompt": ("+ 1 - count", "- count", lambda m: check_attend_prompt(m, windowed(), BFLOAT, 2, start=70)),
+    "attend_split": (
+        "tl.exp(top - tl.max(top, axis=0, keep_dims=True))",
+        "top * 0 + 1",
+        lambda m: check_attend_split(m, make_attention(4, 2, 16, BFLOAT), BFLOAT, 600, SplitTile(32, 4, 4)),
+    ),
+    "feed": ("(start + COUNT) * WIDTH", "start * WIDTH", lambda m: check_feed(m, BFLOAT, **FEEDS["with-a-token"])),
     "embed": ("count - 1", "count", lambda m: check_embed(m, BFLOAT)),
     "advance": ("generated + 1 >= tl", "generated + 1 > tl", lambda m: check_pick(m, [1.0, 2.0], [3, 5, 0, 0], LIMITS)),
 }

@@ -1,5 +1,6 @@
 """The real trials as far as they run without a card, and the way of their result into a run."""
 
+import json
 from contextlib import closing
 from types import SimpleNamespace
 
@@ -8,6 +9,7 @@ import torch
 
 pytest.importorskip("triton")
 
+from icot_kernels import tuned
 from icot_kernels.matvec import MatvecTile
 from icot_kernels.tuned import TunedTiles
 from icot_perf import InputError
@@ -20,12 +22,14 @@ from icot_perf.models.layouts import open_checkpoint
 from icot_perf.models.packing import pack
 from icot_perf.planning.plan import choose_for_groups
 from icot_perf.planning.rows import prepare
-from icot_perf.planning.tiles import keep_tiles
+from icot_perf.planning.tiles import keep_tiles, known_tiles
 from icot_perf.planning.turns import TurnPlan, describe_turn, plan_rows
+from icot_perf.records.engines import Candidate
 from icot_perf.studies.options import resolve_study
 from icot_perf.tune import tune
 from icot_perf.tuning.compiling import Compilers
 from icot_perf.tuning.trials import CardTrials
+from tests import tiny
 from tests.kernels.planting import planted
 
 CPU, QKV = torch.device("cpu"), "matvec 768>2304 16-bit layernorm"
@@ -59,12 +63,41 @@ def test_kept_tiles_reach_the_launches_and_the_record_and_an_untuned_shape_is_na
     assert capsys.readouterr().err == ""
 
 
-def test_a_search_visits_every_tile_that_a_run_can_use():
-    checkpoint = open_checkpoint("random:tiny")
+def test_tiles_of_one_hopper_card_are_the_default_on_another(tmp_path, monkeypatch):
+    monkeypatch.setattr(cache, "cache_folder", lambda: tmp_path)
+    monkeypatch.setattr(TritonEngine, "interpreted", False)
+    monkeypatch.setattr(tuned, "SHIPPED", tmp_path / "tuned.json")
+    h100, h200, output, down = "NVIDIA H100 80GB HBM3", "NVIDIA H200", "matvec 768>768 16-bit", "matvec 3072>768 16-bit"
+    shipped = {f"{h100}, PDL on": {QKV: {"warps": 1}, output: {"warps": 1}}, f"{h200}, PDL on": {output: {"warps": 2}}}
+    tuned.SHIPPED.write_text(json.dumps(shipped))
+    keep_tiles(h100, True, {output: {"warps": 8}, down: {"warps": 8}})
+
+    def warps(card, pdl=True):
+        monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: card)
+        tiles = known_tiles(Candidate("triton", pdl), open_checkpoint("random:gpt2").networks, torch.bfloat16, CPU)
+        return {key: tile["warps"] for key, tile in tiles.items()}
+
+    assert warps(h200) == {QKV: 1, output: 2, down: 8}
+    assert warps("NVIDIA GH200 480GB") == warps(h100) == {QKV: 1, output: 8, down: 8}
+    assert warps("NVIDIA A100-SXM4-80GB") == warps(h200, pdl=False) == {}
+
+
+@pytest.mark.parametrize(
+    ("architecture", "changes", "long_tiles"),
+    [
+        ("gpt2", {}, 0),
+        ("gpt2", {"max_position_embeddings": 1024}, 1),
+        ("qwen2", {"max_position_embeddings": 32768}, 2),
+        ("mistral", {"max_position_embeddings": 32768, "sliding_window": 4096}, 1),
+    ],
+)
+def test_a_search_visits_every_tile_that_a_run_can_use(architecture, changes, long_tiles, tmp_path):
+    checkpoint = open_checkpoint(str(tiny.save(tiny.model(architecture, **changes), tmp_path)))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(TritonEngine, "interpreted", False)
         keys = TritonEngine(CPU).tile_keys(checkpoint.networks, torch.float32)
     assert sorted(CardTrials(checkpoint, torch.float32, CPU, False, None).tiles({})) == sorted(keys)
+    assert sum(key.startswith("attend_split") for key in keys) == long_tiles
 
 
 def test_a_winner_must_pass_the_parity_gate(device, tmp_path, monkeypatch):

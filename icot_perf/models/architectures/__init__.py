@@ -10,7 +10,7 @@ from icot_perf.models.weights import ACTIVATIONS, Copier, Weights
 
 
 class Architecture(NamedTuple):
-    pack: Callable[[Any, Copier, int], Weights]  # from the config, the tensors and the context length
+    pack: Callable[[Any, Copier], Weights]  # from the config and the tensors
     token_table: str  # the embeddings' name
     options: frozenset[str]  # the config's options that `pack` implements
 

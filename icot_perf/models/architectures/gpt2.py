@@ -14,7 +14,7 @@ OPTIONS = frozenset(
 )
 
 
-def pack(config: Any, copy: Copier, context: int) -> Weights:
+def pack(config: Any, copy: Copier) -> Weights:
     def norm(name: str) -> Norm:
         return Norm(copy(f"{name}.weight"), copy(f"{name}.bias"), float(config.layer_norm_epsilon))
 

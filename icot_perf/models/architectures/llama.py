@@ -1,6 +1,8 @@
 """Llama and its kin (Mistral, Phi-3, Qwen2, Qwen3): RMSNorm, RoPE, grouped queries and a gated MLP."""
 
+from collections.abc import Callable
 from copy import deepcopy
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -19,7 +21,7 @@ OPTIONS = frozenset(
 )
 
 
-def pack(config: Any, copy: Copier, context: int) -> Weights:
+def pack(config: Any, copy: Copier) -> Weights:
     def norm(name: str) -> Norm | None:
         gain = copy.optional(f"{name}.weight")
         return None if gain is None else Norm(gain, None, float(config.rms_norm_eps))
@@ -35,8 +37,7 @@ def pack(config: Any, copy: Copier, context: int) -> Weights:
     table = copy(TOKEN_TABLE)  # the largest first, while the pages that they are read from have room
     head = Linear(table if config.tie_word_embeddings else copy("lm_head.weight"), norm=norm("model.norm"))
     size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    cos, sin = (table.to(copy.device) for table in _rope_tables(config, context))
-    attention = Attention(config.num_attention_heads, config.num_key_value_heads, size, size**-0.5, cos=cos, sin=sin)
+    attention = Attention(config.num_attention_heads, config.num_key_value_heads, size, size**-0.5)
     blocks = []
     for index in range(config.num_hidden_layers):
         layer = f"model.layers.{index}"
@@ -51,7 +52,7 @@ def pack(config: Any, copy: Copier, context: int) -> Weights:
                 linear(mlp, ["down"]),
             )
         )
-    return Weights(table, None, tuple(blocks), head)
+    return Weights(table, None, tuple(blocks), head, _rope(config, copy.device)).reaching(1)
 
 
 def _window(config: Any, layer: int) -> int:
@@ -61,9 +62,15 @@ def _window(config: Any, layer: int) -> int:
     return getattr(config, "sliding_window", None) or 0
 
 
-def _rope_tables(config: Any, context: int) -> tuple[Tensor, Tensor]:
+def _rope(config: Any, device: torch.device) -> Callable[[int], tuple[Tensor, Tensor]]:
     """From transformers' own module, so that every kind of RoPE scaling is exactly theirs."""
     with quietly(), torch.device("meta"):
         rotary = type(AutoModel.from_config(deepcopy(config), trust_remote_code=False).rotary_emb)
-    cos, sin = rotary(config)(torch.zeros(1), torch.arange(context)[None])
-    return cos[0].contiguous(), sin[0].contiguous()
+
+    @lru_cache(maxsize=1)  # the rows of a group, and the trials of a search, mostly ask for the same
+    def tables(positions: int) -> tuple[Tensor, Tensor]:
+        with torch.device("cpu"):
+            cos, sin = rotary(config)(torch.zeros(1, dtype=torch.float32), torch.arange(positions)[None])
+        return cos[0].contiguous().to(device), sin[0].contiguous().to(device)
+
+    return tables
