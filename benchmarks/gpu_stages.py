@@ -1,8 +1,4 @@
-"""The stages of gpu_check.py.
-
-A stage raises if it finds a fault. Its figures go to its folder as they come. In a rehearsal the same code runs on a
-tiny model, PDL stays off, and no time is reported.
-"""
+"""The stages of gpu_check.py. A stage gives its figures as they come, and raises if it finds a fault."""
 
 import itertools
 import json
@@ -10,257 +6,278 @@ import math
 import shutil
 import subprocess
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
 import msgspec
 import torch
 
+from benchmarks.gpu_visit import DEVICE, ROOT, Figures, Measured, Visit
 from benchmarks.workloads import plan_workload
+from icot_kernels.launch import Launch
+from icot_kernels.matvec import MatvecTile, matvec
+from icot_kernels.operands import Linear
+from icot_kernels.tiles import GpuTiles
+from icot_kernels.tuned import SHIPPED, heading
 from icot_perf.check import check as check_engines
 from icot_perf.checking.trial import require_repeats
-from icot_perf.engines.graphs import Capturer
+from icot_perf.engines.capture import Capturer
+from icot_perf.engines.launches import list_launches
 from icot_perf.errors import RunError
 from icot_perf.machine.bandwidth import read_bandwidth
 from icot_perf.measuring.loaded_row import LoadedRow
 from icot_perf.measuring.parity import record_output
 from icot_perf.models.layouts import open_checkpoint
 from icot_perf.models.packing import pack
+from icot_perf.models.shapes import stand_in, stand_in_shape
 from icot_perf.planning.engines import Subject
-from icot_perf.profile import profile
 from icot_perf.records.engines import Candidate
-from icot_perf.records.runs import RowRecord
-from icot_perf.store import read_manifest
 from icot_perf.tune import tune as tune_tiles
+from icot_perf.tuning.trials import replay_us
 
-RESULT = "result.json"
-Figures = Iterator[tuple[str, Any]]
-
-# What a decode step must reach on an H100 in bfloat16, in µs.
-TARGETS = {"gpt2": 200, "gpt2-medium": 450, "phi-3-mini": 2900, "mistral-7b": 5300}
-_DTYPES = ("bfloat16", "float32")
+# What is aimed at on an H100 in bfloat16. A figure that falls short is recorded, and fails no stage.
+TARGETS = {
+    "gpt2": "400 examples/s",
+    "llama-3.2-1b": "1,000 us a token",
+    "mistral-7b": "5,100 us a token",
+    "qwen2.5-1.5b": "a step at 8,192 positions within 20% of a short one",
+}
 _METHODS: dict[str, dict[str, Any]] = {
-    "icot-si": {},
-    "no-cot": {},
     "explicit-cot": {},
     "icot-kd": {},
-    "coconut": {"latents": 6},
-    "codi": {"latents": 6},
-    "pause": {"latents": 6},
+    **{name: {"latents": 6} for name in ("coconut", "codi", "pause")},
+    "looped": {"settings": {"loops": 2}},
 }
-
-
-class Setting(NamedTuple):
-    device: torch.device
-    folder: Path
-
-    @property
-    def on_card(self) -> bool:
-        return self.device.type == "cuda"
-
-    @property
-    def pdl_modes(self) -> list[bool]:
-        return [False, True] if self.on_card and torch.cuda.get_device_capability(self.device) >= (9, 0) else [False]
-
-    def pick(self, on_card: Any, in_rehearsal: Any) -> Any:
-        return on_card if self.on_card else in_rehearsal
-
-    def model(self, shape: str = "gpt2") -> str:
-        return f"random:{self.pick(shape, 'tiny')}"
-
-    def load(self, dtype: str, lengths: tuple[int, int], examples: int, pdl: bool, tuned: bool = True) -> LoadedRow:
-        checkpoint = open_checkpoint(self.model())
-        subject = Subject(checkpoint.networks, getattr(torch, dtype), self.device)
-        planned = plan_workload(checkpoint, subject, Candidate("triton", pdl), lengths, examples)
-        if not tuned:
-            planned.choice.tuned_tiles.clear()
-        return LoadedRow(planned, self.device, {})
-
-    def profile(self, name: str, limit: int, shape: str = "gpt2", **options: Any) -> tuple[dict[str, Any], RowRecord]:
-        """4 × 4 through `profile`, gate and NVML included. The run folder stays in the archive."""
-        task, limit = self.pick(("mult:4", limit), ("synthetic:3:2", 1))
-        out, device = self.folder / name, str(self.device)
-        (row,) = profile(model=self.model(shape), task=task, limit=limit, device=device, out=out, **options).rows
-        if row.failure:
-            raise RunError(f"{name}: {row.failure}")
-        record = read_manifest(out).turns[0].rows[0]
-        step_us = record.phases and record.phases.decode_step_ns and record.phases.decode_step_ns / 1e3
-        figures = {"engine": str(record.choice.taken), "examples_per_s": row.examples_per_s, "us_per_token": step_us}
-        return figures, record
+_EQUAL_WITHIN = 0.02  # of Speed 1, for a model against itself
+_SEARCH_SHARE = 0.55  # of a tuning stage's time. The rest loads the model, and ends the last trial.
 
 
 class Stage(NamedTuple):
-    run: Callable[[Setting], Figures]
+    run: Callable[[Visit], Figures]
     limit_s: float
-    timed: bool  # it has the card to itself; stages that only check values run side by side
-    default: bool = True
+    is_timed: bool = True  # it has the card to itself; stages that only check values run side by side
 
 
-def record_stage(stage: Stage, setting: Setting) -> None:
-    figures = {"device": torch.cuda.get_device_name(setting.device) if setting.on_card else "cpu"}
-    for key, value in stage.run(setting):
-        figures[key] = value
-        (setting.folder / RESULT).write_bytes(msgspec.json.encode(figures))
+def import_libraries() -> None:
+    """Finding this function imports them."""
+
+
+def _has_pdl() -> bool:
+    return torch.cuda.get_device_capability(DEVICE) >= (9, 0)
 
 
 def _python(*arguments: object, prefix: tuple[str, ...] = ()) -> None:
     subprocess.run([*prefix, sys.executable, *map(str, arguments)], check=True)
 
 
-def tests(setting: Setting) -> Figures:
-    """The kernels against their references, and the triton engine's contract, in real CUDA graphs."""
-    selection = setting.pick(
-        ["-n", "6", "-k", "not compiled and not every_engine"], ["-k", "test_a_banned_id and triton"]
-    )
-    files = ("tests/kernels/test_values.py", "tests/engines/test_contract.py", "tests/methods/test_adaptive.py")
-    _python("-m", "pytest", "-q", "-p", "no:cacheprovider", *selection, *files)
-    yield "files", files
+def _load(shape: str, dtype: str, lengths: tuple[int, int], examples: int, pdl: bool) -> LoadedRow:
+    """A few blocks at the shape's real width, with the default tiles, which are the same with PDL and without."""
+    checkpoint = stand_in(stand_in_shape(open_checkpoint(f"random:{shape}").network))
+    subject = Subject(checkpoint.networks, getattr(torch, dtype), DEVICE)
+    planned = plan_workload(checkpoint, subject, Candidate("triton", pdl), lengths, examples)
+    planned.choice.tuned_tiles.clear()
+    return LoadedRow(planned, DEVICE, {})
 
 
-def compiled_tests(setting: Setting) -> Figures:
-    """The compiled engine's contract, which Inductor's tuning makes slow."""
-    selection = setting.pick(["-n", "8", "-k", "compiled"], ["-k", "test_a_banned_id and compiled"])
-    _python("-m", "pytest", "-q", "-p", "no:cacheprovider", *selection, "tests/engines/test_contract.py")
-    yield "passed", True
+def _time(visit: Visit, name: str, shape: str, examples: int, task: str = "mult:4", **options: Any) -> Measured:
+    usual: dict[str, Any] = {"engines": "triton", "dtype": "bfloat16", "pdl": _has_pdl()}
+    return visit.profile(name, examples, model=f"random:{shape}", task=task, **usual | options)
 
 
-def parity(setting: Setting, dtype: str) -> Figures:
-    """Every logit of whole outputs against transformers' at a real shape, across every span of attention."""
-    for lengths, pdl in itertools.product(setting.pick([(11, 130), (184, 120)], [(3, 2)]), setting.pdl_modes):
-        row = setting.load(dtype, lengths, 1, pdl)
-        yield f"{lengths}, pdl {pdl}", row.parity_of([record_output(row.runner, 0, row.prepared.requests[0])])
+def tests(
+    visit: Visit, files: tuple[str, ...], selection: str, rehearsed: str, prefix: tuple[str, ...] = ()
+) -> Figures:
+    """Tests of the suite that take the card if there is one."""
+    chosen = visit.pick(["-k", selection, "-n", 0 if prefix else 5], ["-k", rehearsed])
+    _python("-m", "pytest", "-q", "-p", "no:cacheprovider", *chosen, *(f"tests/{one}" for one in files), prefix=prefix)
+    yield "passed", [*files, chosen[1]]
 
 
-def methods(setting: Setting, dtype: str) -> Figures:
-    """Every method through `profile`, whose gate compares it with transformers."""
-    for (method, options), pdl in itertools.product(_METHODS.items(), setting.pdl_modes):
-        options = setting.pick(options, dict.fromkeys(options, 1)) | {"method": method, "dtype": dtype, "pdl": pdl}
-        name = f"{method}-pdl-{'on' if pdl else 'off'}"
-        # Other stages share the card, so no time and no energy would mean anything.
-        with patch.multiple("icot_perf.measuring.probes", ENERGY_SECONDS=0.01, PHASE_CALLS=1):
-            _, record = setting.profile(name, 2, engines="triton", rounds=1, retries=0, **options)
-        shutil.rmtree(setting.folder / name)
-        yield name, record.parity_before
-
-
-def pdl(setting: Setting) -> Figures:
-    """With PDL on, every logit of hundreds of calls equals, bit for bit, what the same tiles give with PDL off."""
-    for dtype in _DTYPES:
-        lengths, examples = setting.pick(((21, 23), 20), ((3, 2), 1))
-        off, on = (setting.load(dtype, lengths, examples, mode, tuned=False) for mode in (False, setting.pdl_modes[-1]))
-        expected = [record_output(off.runner, *pair) for pair in enumerate(off.prepared.requests)]
-        yield f"identical_calls, {dtype}", require_repeats(on.runner, on.prepared.requests, expected, examples)
-    yield "pdl_was_on", setting.pdl_modes[-1]
-
-
-def sanitizer(setting: Setting) -> Figures:
+def sanitizer(visit: Visit) -> Figures:
     """compute-sanitizer's memcheck over the kernels' tests, with an allocation to each tensor."""
-    if setting.on_card and shutil.which("compute-sanitizer") is None:
+    if shutil.which("compute-sanitizer") is None:
         raise RunError("compute-sanitizer is not on the PATH. It comes with the CUDA toolkit.")
     prefix = ("env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1", "compute-sanitizer", "--error-exitcode", "1")
-    selection = setting.pick("bfloat16 or test_pick", "test_embed")
-    arguments = ("-m", "pytest", "-q", "-p", "no:cacheprovider", "-k", selection, "tests/kernels/test_values.py")
-    _python(*arguments, prefix=setting.pick(prefix, ()))
-    yield "sanitized", setting.on_card
+    yield from tests(visit, ("kernels/test_values.py",), "bfloat16", "test_embed", prefix)
 
 
-def floors(setting: Setting) -> Figures:
+def parity(visit: Visit, shape: str, dtype: str, lengths: list[tuple[int, int]]) -> Figures:
+    """Every logit of whole outputs against transformers', at a real width and across the spans of attention."""
+    for prompt, generated in visit.pick(lengths, [(min(lengths[-1][0], 520), 3)]):
+        row = _load(shape, dtype, (prompt, generated), 1, _has_pdl())
+        yield f"{prompt} + {generated} tokens", row.parity_of([record_output(row.runner, 0, row.prepared.requests[0])])
+
+
+def methods(visit: Visit) -> Figures:
+    """Each kind of method through `profile`, whose gate compares it with transformers."""
+    for method, options in _METHODS.items():
+        # Other stages share the card, so no time and no energy would mean anything.
+        with patch.multiple("icot_perf.measuring.probes", ENERGY_SECONDS=0.01, PHASE_CALLS=1):
+            measured = _time(visit, method, "gpt2", 2, method=method, rounds=1, retries=0, record=False, **options)
+        yield method, measured.records[0].parity_before
+
+
+def pdl(visit: Visit) -> Figures:
+    """With PDL on, every logit of hundreds of calls equals, bit for bit, what the same tiles give with PDL off."""
+    if not _has_pdl():
+        raise RunError("This card has no PDL, which needs compute capability 9.0.")
+    for shape, prompt in (("gpt2", 21), ("llama-3.2-1b", 21), ("llama-3.2-1b", 600)):
+        generated, examples = visit.pick((23, 15), (2, 1))
+        off, on = (_load(shape, "bfloat16", (prompt, generated), examples, mode) for mode in (False, True))
+        expected = [record_output(off.runner, *pair) for pair in enumerate(off.prepared.requests)]
+        calls = require_repeats(on.runner, on.prepared.requests, expected, examples)
+        yield f"identical calls of {shape} after {prompt} tokens", calls
+
+
+def demo(visit: Visit) -> Figures:
+    """The first command that a user runs, with its check of the engines."""
+    measured = visit.profile("demo", 500)
+    yield from measured.figures.items()
+    if (taken := measured.records[0].choice.taken).engine != "triton":
+        raise RunError(f"The demo ran on {taken}: {' '.join(measured.records[0].choice.notes)}")
+
+
+def against_itself(visit: Visit, runs: int) -> Figures:
+    """GPT-2 small beside a baseline that does the same work, so its Speed must be 1."""
+    yield "target", TARGETS["gpt2"]
+    speeds = []
+    for number in range(1, runs + 1):
+        figures = _time(visit, f"run-{number}", "gpt2", 300, baseline="random:gpt2").figures
+        speeds += [row["speed_normalized"] for row in figures.values()]
+        yield f"run {number}", figures
+    if not all(speed and abs(speed - 1) <= visit.pick(_EQUAL_WITHIN, math.inf) for speed in speeds):
+        raise RunError(f"Equal work gave a Speed of {speeds}.")
+
+
+def traced(visit: Visit, shape: str) -> Figures:
+    yield "target", TARGETS[shape]
+    measured = _time(visit, "traced", shape, 30, trace=True)
+    yield from measured.figures.items()
+    if (trace := measured.records[0].trace) is None:
+        raise RunError(f"There is no trace: {measured.records[0].trace_unavailable}.")
+    yield "us in a step", {one.name: one.step_ns / 1e3 / trace.steps for one in trace.kernels if one.step_ns}
+
+
+def timed(visit: Visit, shape: str, **options: Any) -> Figures:
+    yield "target", TARGETS.get(shape)
+    yield from _time(visit, "run", shape, 30, **options).figures.items()
+
+
+def long_outputs(visit: Visit) -> Figures:
+    """A step at 8,192 positions beside a short one, and then whole outputs of 4,096 tokens."""
+    shape, steps_us = "qwen2.5-1.5b", []
+    yield "target", TARGETS[shape]
+    for prompt, generated in visit.pick([(32, 32), (8160, 32), (60, 4096)], [(5, 3), (600, 3), (500, 20)]):
+        task, examples = f"synthetic:{prompt}:{generated}", 1 if generated > prompt else 5
+        (figures,) = _time(visit, f"{prompt}-{generated}", shape, examples, task).figures.values()
+        yield f"{prompt} + {generated} tokens", figures
+        steps_us.append(figures["us_per_token"])
+        if len(steps_us) == 2:
+            yield "long step over short step", steps_us[1] / steps_us[0]
+
+
+def tune(visit: Visit, shape: str) -> Figures:
+    """`icot-perf tune`, whose tiles go into the results' copy of tuned.json."""
+    budget = visit.pick(_SEARCH_SHARE * visit.limit_s, 1)
+    (tuning,) = tune_tiles(f"random:{shape}", dtype="bfloat16", device=str(DEVICE), pdl=_has_pdl(), budget=budget)
+    path = visit.results / SHIPPED.relative_to(ROOT)
+    shipped = json.loads((path if path.exists() else SHIPPED).read_text())
+    shipped.setdefault(heading(tuning.card, tuning.pdl), {}).update(tuning.tiles)
+    visit.keep(path, json.dumps(shipped, indent=1, sort_keys=True) + "\n")
+    yield "us before and after", tuning.phases_us
+    yield "converged", tuning.converged
+
+
+def engines(visit: Visit, shape: str) -> Figures:
+    """Our fast engines side by side with both transformers peers."""
+    path = visit.folder / "engines.json"
+    contenders = ["generate", "generate-static", "compiled", "triton-pdl" if _has_pdl() else "triton"]
+    workload = visit.pick(["--workload", "4x4", "--examples", 40], ["--workload", "3:2", "--examples", 2])
+    _python(
+        "benchmarks/engines.py", "--model", f"random:{shape}", "--json", path, "--contender", *contenders, *workload
+    )
+    figures = json.loads(path.read_text())
+    yield "engines", figures
+    if figures["left_out"]:
+        raise RunError(f"These could not run: {figures['left_out']}.")
+
+
+def check(visit: Visit) -> Figures:
+    """`icot-perf check`, and then `auto`, which must take what that chose."""
+    result = check_engines("random:gpt2", dtype="bfloat16", device=str(DEVICE))
+    yield "check", [msgspec.structs.replace(trial, log="") for trial in result.engines]
+    if failed := [trial for trial in result.engines if not trial.ok and trial.seconds is not None]:
+        print(*(trial.log for trial in failed), sep="\n")
+        raise RunError(f"These failed the check: {', '.join(str(trial.candidate) for trial in failed)}.")
+    measured = _time(visit, "auto", "gpt2", 100, engines="auto", pdl=None)
+    yield "auto", measured.figures
+    if (taken := measured.records[0].choice.taken) != Candidate(str(result.chosen), result.chosen_pdl):
+        raise RunError(f"The check chose {result.chosen}, and auto took {taken}.")
+
+
+def floors(visit: Visit) -> Figures:
     """The two floors under a step: memory bandwidth, and GPT-2's launches with their real grids but next to no data."""
-    from icot_kernels.launch import Launch
-    from icot_kernels.matvec import MatvecTile, matvec
-    from icot_kernels.operands import Linear
-    from icot_kernels.tiles import GpuTiles
-    from icot_perf.engines.launches import list_launches
-    from icot_perf.tuning.trials import replay_us
-
-    yield "gb_per_s", read_bandwidth(setting.device) / 1e9
-    step = list_launches(pack(open_checkpoint(setting.model()).network, torch.bfloat16), GpuTiles(), False).step
-    grids = [(math.prod(one.grid), one.warps) for one in step[: setting.pick(None, 2)] if isinstance(one, Launch)]
+    yield "gb_per_s", read_bandwidth(DEVICE) / 1e9
+    step = list_launches(pack(open_checkpoint("random:gpt2").network, torch.bfloat16), GpuTiles(), False).step
+    grids = [(math.prod(one.grid), one.warps) for one in step if isinstance(one, Launch)]
     most = max(programs for programs, _ in grids)
-    x, out, weight = (torch.ones(shape, device=setting.device) for shape in ((16,), (most,), (most, 16)))
-    for mode in setting.pdl_modes:
+    x, out, weight = (torch.ones(shape, device=DEVICE) for shape in ((16,), (most,), (most, 16)))
+    for mode in {False, _has_pdl()}:
         launches = [
             matvec(x, Linear(weight[:count]), out, MatvecTile(1, 1, 16, warps), pdl=mode) for count, warps in grids
         ]
-        replay = Capturer(setting.device).capture(partial(_run_all, launches))
-        yield f"{len(grids)}_launches_us, pdl {mode}", replay_us(replay) if setting.on_card else None
+        yield f"us of {len(grids)} launches, pdl {mode}", replay_us(Capturer(DEVICE).capture(partial(_run, launches)))
 
 
-def _run_all(launches: list[Any]) -> None:
+def _run(launches: list[Launch]) -> None:
     for launch in launches:
         launch.run()
 
 
-def check(setting: Setting) -> Figures:
-    """`icot-perf check`, and then `auto`, which must take what that chose."""
-    result = check_engines(
-        setting.model(), dtype="bfloat16", device=str(setting.device), time_limit=setting.pick(150, None)
-    )
-    yield "check", [msgspec.structs.replace(trial, log="") if trial.ok else trial for trial in result.engines]
-    if failed := [str(trial.candidate) for trial in result.engines if not trial.ok and trial.seconds is not None]:
-        raise RunError(f"These failed the check: {', '.join(failed)}.")
-    figures, record = setting.profile("auto", 1000, dtype="bfloat16")
-    yield "auto", figures
-    if record.choice.taken != Candidate(str(result.chosen), result.chosen_pdl):
-        raise RunError(f"The check chose {result.chosen}, and auto took {record.choice.taken}.")
-
-
-def tune(setting: Setting) -> Figures:
-    """A short `icot-perf tune` of a shape that ships untuned, and a run that must use and record its tiles."""
-    if not setting.on_card:  # the search compiles for a card, which a process that interprets cannot do
-        yield "tuned", False
-        return
-    mode = setting.pdl_modes[-1]
-    (tuning,) = tune_tiles("random:tiny", dtype="bfloat16", device=str(setting.device), pdl=mode, budget=15)
-    yield "phases_us", tuning.phases_us
-    _, record = setting.profile("tuned", 20, "tiny", dtype="bfloat16", engines="triton", pdl=mode)
-    if not tuning.tiles or record.choice.tuned_tiles != tuning.tiles:
-        raise RunError("The run did not use the tiles that were tuned.")
-
-
-def end_to_end(setting: Setting, shape: str) -> Figures:
-    yield "target_us_in_bfloat16", TARGETS[shape]
-    for dtype, mode in itertools.product(_DTYPES if "gpt2" in shape else _DTYPES[:1], reversed(setting.pdl_modes)):
-        name, limit = f"{dtype}-pdl-{'on' if mode else 'off'}", 200 if "gpt2" in shape else 30
-        yield name, setting.profile(name, limit, shape, engines="triton", dtype=dtype, pdl=mode)[0]
-
-
-def engines(setting: Setting, shape: str) -> Figures:
-    """The engines side by side with their peers. A fifth copy of a 7B model would not fit."""
-    path, is_small = setting.folder / "engines.json", "gpt2" in shape
-    ours = ["triton", "triton-pdl"][: len(setting.pdl_modes)]
-    on_card = ["--workload", "4x4", "--examples", "40" if is_small else "10"]
-    on_card += ["--contender", "generate", "generate-static", "vllm", "compiled", *(ours if is_small else ours[-1:])]
-    choice = setting.pick(on_card, ["--workload", "3:2", "--examples", "1", "--contender", "generate", "triton"])
-    _python("benchmarks/engines.py", "--model", setting.model(shape), "--json", path, *choice)
-    yield "engines", json.loads(path.read_text())
-
-
-def kernels(setting: Setting) -> Figures:
+def kernels(visit: Visit) -> Figures:
     """Each kernel against cuBLAS or SDPA. The tables are in the log."""
-    for shape in setting.pick(list(TARGETS), ["tiny"]):
+    for shape in itertools.islice(TARGETS, visit.pick(None, 1)):
         print(f"\n{shape}")
         _python("benchmarks/kernels.py", "--model", f"random:{shape}")
         yield shape, "done"
 
 
-_LARGER = ("gpt2-medium", "phi-3-mini", "mistral-7b")
-STAGES = {
-    "tests": Stage(tests, 300, timed=False),
-    **{f"parity-{one}": Stage(partial(parity, dtype=one), 300, timed=False) for one in (*_DTYPES, "float16")},
-    **{f"methods-{one}": Stage(partial(methods, dtype=one), 300, timed=False) for one in _DTYPES},
-    "pdl": Stage(pdl, 300, timed=False),
-    "compiled-tests": Stage(compiled_tests, 900, timed=False, default=False),
-    "sanitizer": Stage(sanitizer, 600, timed=False, default=False),
-    "floors": Stage(floors, 60, timed=True),
-    "gpt2": Stage(partial(end_to_end, shape="gpt2"), 180, timed=True),
-    "check": Stage(check, 700, timed=True),
-    "engines": Stage(partial(engines, shape="gpt2"), 300, timed=True),
-    "tune": Stage(tune, 180, timed=True),
-    "kernels": Stage(kernels, 300, timed=True, default=False),
-    **{one: Stage(partial(end_to_end, shape=one), 600, timed=True, default=False) for one in _LARGER},
-    **{f"{one}-engines": Stage(partial(engines, shape=one), 600, timed=True, default=False) for one in _LARGER},
+def _values(run: Callable[..., Figures], limit_s: float = 150, **options: Any) -> Stage:
+    return Stage(partial(run, **options), limit_s, is_timed=False)
+
+
+_CONTRACT = ("engines/test_contract.py", "methods/test_adaptive.py")
+# The most valuable results come first. The limits are estimates: none of this has been timed on a card.
+PARTS = {
+    1: {
+        "kernel-tests": _values(tests, files=("kernels/test_values.py",), selection="bfloat16", rehearsed="test_embed"),
+        "engine-tests": _values(tests, files=_CONTRACT, selection="triton", rehearsed="16_bit and triton"),
+        "parity": _values(parity, shape="gpt2", dtype="bfloat16", lengths=[(11, 130), (450, 100)]),
+        "parity-float32": _values(parity, shape="gpt2", dtype="float32", lengths=[(11, 130), (450, 100)]),
+        "parity-long": _values(parity, shape="qwen2.5-1.5b", dtype="bfloat16", lengths=[(60, 8), (4080, 30)]),
+        "methods": _values(methods),
+        "pdl": _values(pdl),
+        "demo": Stage(demo, 90),
+        "gpt2": Stage(partial(against_itself, runs=1), 50),
+        "llama-3.2-1b": Stage(partial(traced, shape="llama-3.2-1b"), 100),
+    },
+    2: {f"tune-{shape}": Stage(partial(tune, shape=shape), 97) for shape in TARGETS},
+    3: {
+        "equal-work": Stage(partial(against_itself, runs=3), 55),
+        "tuned-llama-3.2-1b": Stage(partial(timed, shape="llama-3.2-1b"), 35),
+        "long-outputs": Stage(long_outputs, 70),
+        "tuned-mistral-7b": Stage(partial(timed, shape="mistral-7b"), 60),
+        "engines": Stage(partial(engines, shape="gpt2"), 120),
+        "check": Stage(check, 50),
+    },
+}
+STAGES = {name: stage for part in PARTS.values() for name, stage in part.items()} | {
+    "compiled-tests": _values(tests, 560, files=_CONTRACT, selection="compiled", rehearsed="banned and compiled"),
+    "sanitizer": _values(sanitizer, 560),
+    "floors": Stage(floors, 60),
+    "kernels": Stage(kernels, 300),
+    "gpt2-without-pdl": Stage(partial(timed, shape="gpt2", pdl=False), 60),
+    "engines-llama-3.2-1b": Stage(partial(engines, shape="llama-3.2-1b"), 400),
 }

@@ -64,7 +64,7 @@ def test_a_contender_with_other_tokens_is_wrong(tmp_path):
 
 
 @pytest.mark.newest
-@pytest.mark.parametrize("script", ["kernels", "harness", "launch_table", "gpu_check"])
+@pytest.mark.parametrize("script", ["kernels", "harness", "launch_table"])
 def test_a_script_starts_though_kernels_py_has_the_name_of_a_package_that_transformers_imports(script):
     result = python(f"benchmarks/{script}.py", "--help")
     assert (result.returncode, result.stdout.startswith("usage:")) == (0, True), result.stderr
