@@ -29,7 +29,7 @@ class Baton:
         return answer != SKIP
 
 
-def take_baton() -> Callable[..., Any]:
+def take_baton() -> Callable[..., bool]:
     """`Baton.wait` if `compare` has started this process, and otherwise `at_once`. No child of this one gets it."""
     descriptors = os.environ.pop(VARIABLE, None)
     return at_once if descriptors is None else Baton(*map(int, descriptors.split(","))).wait

@@ -31,7 +31,7 @@ from icot_perf.records.runs import Reading, RowRecord, Sample
 # In a live comparison, a run waits for the device before each piece of work, which it names by its turn, one of these
 # stages, and more numbers. The other side may be of another release, so their order must stay.
 LOAD, GATE, ROUNDS, PHASES = range(4)
-Wait = Callable[..., None]  # (place, alone=True)
+Wait = Callable[..., bool]  # as `Baton.wait`
 _UNNEEDED = "It was not measured to the end, because every row that it is the baseline of has failed."
 
 
@@ -96,16 +96,16 @@ class LoadedTurn:
                 self._round(number, examples)
 
     def probes(self) -> None:
-        """With the closing parity check."""
+        """With the closing parity check, which a live comparison keeps when it has no use for the probes."""
         self._stage("checking outputs and probing")
         for position, row in self._each_live():
             record = self._turn.rows[position]
             with self._giving_up(position):
                 timed = self._outputs[record.label, record.engine]
-                self._wait(PHASES, position)
-                record = replace(record, phases=row.phases(partial(self._before_probe, position)))
-                self._wait(PHASES, position, PHASE_CALLS)
-                if not row.engine.interpreted:
+                if wanted := self._wait(PHASES, position, optional=True):
+                    record = replace(record, phases=row.phases(partial(self._before_probe, position)))
+                    self._wait(PHASES, position, PHASE_CALLS)
+                if wanted and not row.engine.interpreted:
                     joules, why_not = row.energy(timed, self._device.card)
                     record = replace(record, joules_per_example=joules, joules_unavailable=why_not)
                     record = replace(record, peak_memory_bytes=row.peak_memory(timed))
@@ -136,10 +136,10 @@ class LoadedTurn:
         record = self._turn.rows[position]
         self._progress.working_on(f"{record.label!r} on {record.engine}")
 
-    def _wait(self, *place: int, alone: bool = True) -> None:
+    def _wait(self, *place: int, **terms: bool) -> bool:
         if self._device.is_shared:
-            self._waiter((self._index, *place), alone)
             self._latest = None
+        return self._waiter((self._index, *place), **terms)
 
     def _before_probe(self, position: int, index: int) -> None:
         if self._device.is_shared:

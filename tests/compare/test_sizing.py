@@ -6,6 +6,8 @@ import pytest
 
 from icot_perf import store
 from icot_perf.compare import compare
+from icot_perf.launching.baton import kind_of
+from icot_perf.profile import profile
 from tests.compare.stand_in import make_project, study, write
 
 PROGRAM = """
@@ -62,3 +64,17 @@ def test_examples_are_not_cut_to_a_handful(measure):
 def test_probes_are_repeated_only_while_there_is_a_change_to_explain(new_ms, probed_pairs, measure):
     _, sizes, clock = measure(12, new_ms, budget=1000)
     assert (len(sizes), clock.count("p")) == (4, 2 * 5 * probed_pairs)
+
+
+@pytest.mark.parametrize("wanted", [True, False])
+def test_a_real_run_names_its_steps_and_leaves_out_the_probes_if_told_to(wanted, tmp_path, monkeypatch):
+    kinds = []
+
+    def wait(place, alone=True, optional=False, **facts):
+        kinds.append(kind_of(place))
+        return wanted or not optional
+
+    monkeypatch.setattr("icot_perf.profile.run.take_baton", lambda: wait)
+    profile(model="random:tiny", task="synthetic:3:2", limit=3, engines="hf", device="cpu", out=tmp_path)
+    (record,) = store.read_manifest(tmp_path).turns[0].rows
+    assert (kinds.count("call"), "probe" in kinds, record.phases is not None) == (3, wanted, wanted)

@@ -68,9 +68,9 @@ def is_settled(old: Sequence[Run], new: Sequence[Run], margin: float) -> bool:
 
 
 def has_a_change_to_explain(old: Sequence[Run], new: Sequence[Run], margin: float) -> bool:
-    """Whether the pairs so far come near a change in latency, so that the next one's phase times may be of use."""
+    """Whether the pairs so far differ by more than the margin, so that the next one's phase times may be of use."""
     changes = latency_changes(match_rows(old, new)[0], margin)
-    return any(change and abs(change.change) > margin / 2 for change in changes)
+    return any(change and abs(change.change) > margin for change in changes)
 
 
 def _names(places: Sequence[Place]) -> dict[Place, str]:
