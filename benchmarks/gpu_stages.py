@@ -6,7 +6,8 @@ import math
 import shutil
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 from unittest.mock import patch
@@ -33,7 +34,10 @@ from icot_perf.models.layouts import open_checkpoint
 from icot_perf.models.packing import pack
 from icot_perf.models.shapes import stand_in, stand_in_shape
 from icot_perf.planning.engines import Subject
-from icot_perf.records.engines import Candidate
+from icot_perf.planning.rows import prepare
+from icot_perf.planning.turns import PlannedRow
+from icot_perf.records.engines import Candidate, EngineChoice
+from icot_perf.records.study import Group, Row, Settings, Study
 from icot_perf.tune import tune as tune_tiles
 from icot_perf.tuning.trials import replay_us
 
@@ -51,7 +55,7 @@ _METHODS: dict[str, dict[str, Any]] = {
     "looped": {"settings": {"loops": 2}},
 }
 _EQUAL_WITHIN = 0.02  # of Speed 1, for a model against itself
-_SEARCH_SHARE = 0.55  # of a tuning stage's time. The rest loads the model, and ends the last trial.
+_SEARCH_SHARE = 0.45  # of a tuning stage's time. The rest loads the model, and ends the last trial.
 
 
 class Stage(NamedTuple):
@@ -79,6 +83,17 @@ def _load(shape: str, dtype: str, lengths: tuple[int, int], examples: int, pdl: 
     planned = plan_workload(checkpoint, subject, Candidate("triton", pdl), lengths, examples)
     planned.choice.tuned_tiles.clear()
     return LoadedRow(planned, DEVICE, {})
+
+
+def _load_method(method: str, examples: int, pdl: bool) -> LoadedRow:
+    row = Row("model", "random:gpt2", method, **_METHODS[method])
+    (group,) = prepare(Study(Settings(limit=examples), (Group("", "task", "mult:4", (row,)),)))
+    return LoadedRow(PlannedRow(group.rows[0], "bfloat16", EngineChoice(Candidate("triton", pdl))), DEVICE, {})
+
+
+def _without_energy() -> AbstractContextManager[object]:
+    """Its probe takes 3 s for each row, and two whole calls."""
+    return patch("icot_perf.measuring.probes.probe_energy", return_value=(None, "the GPU check left it out"))
 
 
 def _time(visit: Visit, name: str, shape: str, examples: int, task: str = "mult:4", **options: Any) -> Measured:
@@ -114,7 +129,7 @@ def methods(visit: Visit) -> Figures:
     """Each kind of method through `profile`, whose gate compares it with transformers."""
     for method, options in _METHODS.items():
         # Other stages share the card, so no time and no energy would mean anything.
-        with patch.multiple("icot_perf.measuring.probes", ENERGY_SECONDS=0.01, PHASE_CALLS=1):
+        with _without_energy(), patch("icot_perf.measuring.probes.PHASE_CALLS", 1):
             measured = _time(visit, method, "gpt2", 2, method=method, rounds=1, retries=0, record=False, **options)
         yield method, measured.records[0].parity_before
 
@@ -123,12 +138,18 @@ def pdl(visit: Visit) -> Figures:
     """With PDL on, every logit of hundreds of calls equals, bit for bit, what the same tiles give with PDL off."""
     if not _has_pdl():
         raise RunError("This card has no PDL, which needs compute capability 9.0.")
+    generated, examples = visit.pick((23, 15), (2, 1))
     for shape, prompt in (("gpt2", 21), ("llama-3.2-1b", 21), ("llama-3.2-1b", 600)):
-        generated, examples = visit.pick((23, 15), (2, 1))
-        off, on = (_load(shape, "bfloat16", (prompt, generated), examples, mode) for mode in (False, True))
-        expected = [record_output(off.runner, *pair) for pair in enumerate(off.prepared.requests)]
-        calls = require_repeats(on.runner, on.prepared.requests, expected, examples)
-        yield f"identical calls of {shape} after {prompt} tokens", calls
+        rows = [_load(shape, "bfloat16", (prompt, generated), examples, mode) for mode in (False, True)]
+        yield f"identical calls of {shape} after {prompt} tokens", _identical_calls(*rows)
+    for method in ("coconut", "codi", "icot-kd"):  # their hidden passes move the position within one chain of launches
+        rows = [_load_method(method, examples, mode) for mode in (False, True)]
+        yield f"identical calls of {method}", _identical_calls(*rows)
+
+
+def _identical_calls(without_pdl: LoadedRow, with_pdl: LoadedRow) -> int:
+    expected = [record_output(without_pdl.runner, *pair) for pair in enumerate(without_pdl.prepared.requests)]
+    return require_repeats(with_pdl.runner, with_pdl.prepared.requests, expected, len(expected))
 
 
 def demo(visit: Visit) -> Figures:
@@ -144,7 +165,8 @@ def against_itself(visit: Visit, runs: int) -> Figures:
     yield "target", TARGETS["gpt2"]
     speeds = []
     for number in range(1, runs + 1):
-        figures = _time(visit, f"run-{number}", "gpt2", 300, baseline="random:gpt2").figures
+        with _without_energy() if runs > 1 else nullcontext():
+            figures = _time(visit, f"run-{number}", "gpt2", 300, baseline="random:gpt2").figures
         speeds += [row["speed_normalized"] for row in figures.values()]
         yield f"run {number}", figures
     if not all(speed and abs(speed - 1) <= visit.pick(_EQUAL_WITHIN, math.inf) for speed in speeds):
@@ -170,8 +192,9 @@ def long_outputs(visit: Visit) -> Figures:
     shape, steps_us = "qwen2.5-1.5b", []
     yield "target", TARGETS[shape]
     for prompt, generated in visit.pick([(32, 32), (8160, 32), (60, 4096)], [(5, 3), (600, 3), (500, 20)]):
-        task, examples = f"synthetic:{prompt}:{generated}", 1 if generated > prompt else 5
-        (figures,) = _time(visit, f"{prompt}-{generated}", shape, examples, task).figures.values()
+        task, examples = f"synthetic:{prompt}:{generated}", 1 if generated > prompt else 3
+        with _without_energy():
+            (figures,) = _time(visit, f"{prompt}-{generated}", shape, examples, task).figures.values()
         yield f"{prompt} + {generated} tokens", figures
         steps_us.append(figures["us_per_token"])
         if len(steps_us) == 2:
@@ -190,10 +213,10 @@ def tune(visit: Visit, shape: str) -> Figures:
     yield "converged", tuning.converged
 
 
-def engines(visit: Visit, shape: str) -> Figures:
-    """Our fast engines side by side with both transformers peers."""
+def engines(visit: Visit, shape: str, others: Sequence[str]) -> Figures:
+    """`triton` side by side with others."""
     path = visit.folder / "engines.json"
-    contenders = ["generate", "generate-static", "compiled", "triton-pdl" if _has_pdl() else "triton"]
+    contenders = [*others, "triton-pdl" if _has_pdl() else "triton"]
     workload = visit.pick(["--workload", "4x4", "--examples", 40], ["--workload", "3:2", "--examples", 2])
     _python(
         "benchmarks/engines.py", "--model", f"random:{shape}", "--json", path, "--contender", *contenders, *workload
@@ -248,11 +271,15 @@ def _values(run: Callable[..., Figures], limit_s: float = 150, **options: Any) -
     return Stage(partial(run, **options), limit_s, is_timed=False)
 
 
+_KERNEL_TESTS = "bfloat16 or full_width or both_ends or gated_tile"  # the last three are in bfloat16 too
+_PEERS = ("generate", "generate-static")
 _CONTRACT = ("engines/test_contract.py", "methods/test_adaptive.py")
 # The most valuable results come first. The limits are estimates: none of this has been timed on a card.
 PARTS = {
     1: {
-        "kernel-tests": _values(tests, files=("kernels/test_values.py",), selection="bfloat16", rehearsed="test_embed"),
+        "kernel-tests": _values(
+            tests, files=("kernels/test_values.py",), selection=_KERNEL_TESTS, rehearsed="test_embed"
+        ),
         "engine-tests": _values(tests, files=_CONTRACT, selection="triton", rehearsed="16_bit and triton"),
         "parity": _values(parity, shape="gpt2", dtype="bfloat16", lengths=[(11, 130), (450, 100)]),
         "parity-float32": _values(parity, shape="gpt2", dtype="float32", lengths=[(11, 130), (450, 100)]),
@@ -265,12 +292,13 @@ PARTS = {
     },
     2: {f"tune-{shape}": Stage(partial(tune, shape=shape), 97) for shape in TARGETS},
     3: {
-        "equal-work": Stage(partial(against_itself, runs=3), 55),
-        "tuned-llama-3.2-1b": Stage(partial(timed, shape="llama-3.2-1b"), 35),
-        "long-outputs": Stage(long_outputs, 70),
-        "tuned-mistral-7b": Stage(partial(timed, shape="mistral-7b"), 60),
-        "engines": Stage(partial(engines, shape="gpt2"), 120),
-        "check": Stage(check, 50),
+        "equal-work": Stage(partial(against_itself, runs=3), 45),
+        "tuned-llama-3.2-1b": Stage(partial(timed, shape="llama-3.2-1b"), 30),
+        "long-outputs": Stage(long_outputs, 60),
+        "tuned-mistral-7b": Stage(partial(timed, shape="mistral-7b"), 45),
+        "peers": Stage(partial(engines, shape="gpt2", others=_PEERS), 70),
+        "check": Stage(check, 105),  # Inductor tunes `compiled` here, and its cache then serves the next stage
+        "compiled": Stage(partial(engines, shape="gpt2", others=["compiled"]), 35),
     },
 }
 STAGES = {name: stage for part in PARTS.values() for name, stage in part.items()} | {
@@ -279,5 +307,5 @@ STAGES = {name: stage for part in PARTS.values() for name, stage in part.items()
     "floors": Stage(floors, 60),
     "kernels": Stage(kernels, 300),
     "gpt2-without-pdl": Stage(partial(timed, shape="gpt2", pdl=False), 60),
-    "engines-llama-3.2-1b": Stage(partial(engines, shape="llama-3.2-1b"), 400),
+    "engines-llama-3.2-1b": Stage(partial(engines, shape="llama-3.2-1b", others=[*_PEERS, "compiled"]), 500),
 }

@@ -1,7 +1,7 @@
 """Capturing a phase of work as a CUDA graph."""
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import ExitStack, nullcontext
 from functools import cache
 from typing import Any
 
@@ -66,16 +66,16 @@ class Capturer:
         return not self.asynchronous or torch.cuda.current_stream(self.device).query()
 
     def _record(self, phase: PausingPhase, pool: Any) -> list[torch.cuda.CUDAGraph]:
-        graphs = []
+        graphs, stream = [], _capture_stream(self.device)
         # Freeing an earlier runner's graph in the middle of a capture would void it.
         with collector_paused(), ExitStack() as recording:
 
             def next_graph() -> None:
                 recording.close()
                 graphs.append(torch.cuda.CUDAGraph())
-                recording.enter_context(_own_workspace())
-                recording.enter_context(torch.cuda.graph(graphs[-1], pool=pool, stream=_capture_stream(self.device)))
+                recording.enter_context(torch.cuda.graph(graphs[-1], pool=pool, stream=stream))
 
+            _drop_workspace(stream)
             next_graph()
             phase(next_graph)
         return graphs
@@ -87,17 +87,16 @@ def _capture_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
-@contextmanager
-def _own_workspace() -> Iterator[None]:
-    """cuBLAS then takes its workspace from the pool of the graph that is captured, as it does under Inductor.
+def _drop_workspace(stream: torch.cuda.Stream) -> None:
+    """So that cuBLAS takes a new one from the pool of the graph that is captured next, which then keeps it alive.
 
-    Otherwise all graphs of a stream share one, which is freed when any of them is destroyed (pytorch#193402).
+    All graphs of a stream would share one, and some releases of torch free it when any of them is destroyed
+    (pytorch#193402). There, destroying a graph does this, and leaves the workspaces of a caller's streams alone.
     """
-    torch._C._cuda_clearCublasWorkspaces()
-    try:
-        yield
-    finally:
-        torch._C._cuda_clearCublasWorkspaces()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=stream):
+        torch.zeros(1, device=stream.device)
+    graph.reset()
 
 
 def _compile(phase: Replay) -> None:

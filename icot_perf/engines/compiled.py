@@ -61,7 +61,7 @@ class CompiledDecoder:
         # One more than any span, or the compiler would treat a full cache as a case of its own.
         capacity = self.span(self._most_reach(workload)) + 1
         self._cache = weights.new_cache(capacity)
-        self.cache_bytes = sum(keys.nbytes + values.nbytes for keys, values in self._cache)
+        self.held_bytes = sum(keys.nbytes + values.nbytes for keys, values in self._cache)
         self._counting = torch.arange(capacity, dtype=torch.int32, device=device)
         self._state = torch.zeros(STATE_SIZE, dtype=torch.int32, device=device)
         self._position = self._state[POSITION : POSITION + 1]

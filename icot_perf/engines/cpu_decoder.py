@@ -32,7 +32,7 @@ class CpuDecoder:
         threads = threads_for(weights.bytes_per_token())
         blocks = weights.reaching(workload.positions).blocks
         self._kernels = CpuBlocks(library, blocks, weights.head, workload.positions, threads)
-        self.cache_bytes = self._kernels.cache_bytes
+        self.held_bytes = self._kernels.cache_bytes
         self._x = torch.zeros(1, weights.token_table.shape[1])  # the stream at the last position
         self.picked_logits = torch.zeros(weights.head.outputs)
         self._scores = self.picked_logits.numpy()

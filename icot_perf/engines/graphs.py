@@ -17,6 +17,7 @@ from icot_perf.errors import RunError
 from icot_perf.methods.method import Decoder, Model, Prompt
 
 TOKEN_TIMEOUT_S = 60.0
+_LONG_PREFILL = 16_384  # positions, from which the time-out grows as attention does
 _PATIENCE_S = 0.1  # after this long without a token, the host asks the device whether it has failed
 # A request is the limits, the prompt's length with the next shorter ones, and the prompt's ids.
 _COUNTDOWN = np.arange(65, dtype=np.int32)
@@ -28,7 +29,7 @@ class DeviceDecoder(Decoder, Protocol):
 
     picked_logits: Tensor
     passes: int  # every prefill and append so far
-    cache_bytes: int
+    held_bytes: int  # of the cache and the buffers that it keeps between calls
 
     def append(self, embeddings: Tensor, span: int | None = None) -> None:
         """With a `span`, the pass holds for any position within it, and not only for those of this prompt's bucket."""
@@ -79,7 +80,7 @@ class GraphRunner(Runner):
         if capturer.device.type == "cuda" and not workload.stepwise:
             self._think = under(KeptConstants(capturer.device), workload.think)
         self._decoders = decoders
-        self.held_bytes = sum(decoder.cache_bytes for decoder in decoders)
+        self.held_bytes = sum(decoder.held_bytes for decoder in decoders)
         pinned, longest = capturer.device.type == "cuda", self._decoder.padded(max(workload.prompt_lengths))
         self._host_request = torch.zeros(_IDS_START + longest, dtype=torch.int32, pin_memory=pinned)
         self._request = torch.zeros_like(self._host_request, device=capturer.device)
@@ -110,7 +111,7 @@ class GraphRunner(Runner):
                 with self.observer("step"):
                     self._steps[filled + started]()
                 started += 1
-            word = self._receive(len(tokens))
+            word = self._receive(len(tokens), filled)
             tokens.append(word >> 1)
             if word & 1 or self._workload.stops(tokens):
                 self.passes, self.cap = passes + len(tokens) - 1, cap
@@ -181,15 +182,15 @@ class GraphRunner(Runner):
         prompt.shorter = lengths[1:]
         return prompt
 
-    def _receive(self, index: int) -> int:
+    def _receive(self, index: int, filled: int) -> int:
         started = time.monotonic()
         while (word := self._outbox_words.item(index)) == EMPTY:
             if (waited := time.monotonic() - started) < _PATIENCE_S:
                 continue
             if self._capturer.is_idle() and self._outbox_words.item(index) == EMPTY:
                 raise RunError(f"The device finished its work and gave no token {index}. Please report this.")
-            if waited > TOKEN_TIMEOUT_S:
-                raise RunError(f"The device gave no token for {TOKEN_TIMEOUT_S:.0f} s. Check it with nvidia-smi.")
+            if waited > TOKEN_TIMEOUT_S * max(1, filled / _LONG_PREFILL) ** 2:
+                raise RunError(f"The device gave no token for {waited:.0f} s. Check it with nvidia-smi.")
         if word == NOT_A_NUMBER:
             raise not_a_number(index, in_reference=False)
         return int(word)

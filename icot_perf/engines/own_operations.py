@@ -65,7 +65,8 @@ class OperationCounter(TorchDispatchMode):
 class KeptConstants(TorchFunctionMode):
     """Sends each constant to the card once, in the run before the capture: a graph cannot copy from the host.
 
-    That serves `torch.tensor([3, 4], device=...)` and its kin, a tensor that is moved with `to`, and an index list.
+    That serves `torch.tensor([3, 4], device=...)` and its kin, a tensor that is moved with `to`, an index list, and a
+    number that is stored through an index.
     """
 
     def __init__(self, device: torch.device) -> None:
@@ -84,23 +85,39 @@ class KeptConstants(TorchFunctionMode):
         if name in ("to", "cuda", "type_as") and not on_card:
             if name == "cuda" or any(map(_is_card, [*arguments[1:], *options.values()])):
                 arguments = (self._on_card(arguments[0]).clone(), *arguments[1:])
-        elif name in ("__getitem__", "__setitem__", "copy_") and on_card:
-            arguments = (first, *map(self._moved, arguments[1:]))
+        elif name == "__getitem__" and on_card:
+            arguments = first, self._index(arguments[1])
+        elif name == "__setitem__" and on_card:
+            index = self._index(arguments[1])
+            arguments = first, index, self._stored(arguments[2], arguments[0].dtype, _has_mask(index))
+        elif name == "copy_" and on_card:
+            arguments = first, self._stored(arguments[1], arguments[0].dtype, False), *arguments[2:]
         return function(*arguments, **options)
 
-    def _moved(self, value: Any) -> Any:
-        """An index, or what is stored through it."""
-        if isinstance(value, tuple):
-            return tuple(map(self._moved, value))
-        if isinstance(value, list | range) and value and all(isinstance(one, int) for one in value):
-            value = torch.tensor(value, device="cpu")
-        return self._on_card(value) if isinstance(value, Tensor) and value.is_cpu and value.dim() else value
+    def _index(self, index: Any) -> Any:
+        if isinstance(index, tuple):
+            return tuple(map(self._index, index))
+        if isinstance(index, list | range) and index and all(isinstance(one, int) for one in index):
+            index = torch.tensor(index, device="cpu")
+        return self._on_card(index) if isinstance(index, Tensor) and index.is_cpu and index.dim() else index
+
+    def _stored(self, value: Any, dtype: torch.dtype, through_mask: bool) -> Any:
+        """Through a mask, torch fills in a number of the host with no copy, but would count the mask for a card's."""
+        if isinstance(value, int | float):
+            value = torch.tensor(value, dtype=dtype, device="cpu")
+        is_of_host = isinstance(value, Tensor) and value.is_cpu
+        return self._on_card(value) if is_of_host and not (through_mask and value.numel() == 1) else value
 
     def _on_card(self, constant: Tensor) -> Tensor:
         content = constant.detach().reshape(-1).contiguous().view(torch.uint8).numpy().tobytes()
         if (key := (constant.dtype, constant.shape, content)) not in self._kept:
             self._kept[key] = constant.to(self._device)
         return self._kept[key]
+
+
+def _has_mask(index: object) -> bool:
+    parts = index if isinstance(index, tuple) else (index,)
+    return any(isinstance(part, Tensor) and part.dtype == torch.bool for part in parts)
 
 
 def _is_card(place: object) -> bool:

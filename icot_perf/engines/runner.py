@@ -88,7 +88,7 @@ class Runner(ABC):
     passes: int | None = None  # the forward passes that the latest call needed, if the runner counts them
     cap: int | None = None  # the most tokens that the latest call had room for, if the runner works that out
     compiled_in_call = False  # the latest call met a shape that nothing could foresee, so its time is void
-    held_bytes = 0  # of the caches that it keeps between calls
+    held_bytes = 0  # of the caches and buffers that it keeps between calls
 
     def __init__(self) -> None:
         self.observer: Observer = _unobserved

@@ -43,7 +43,6 @@ class TritonDecoder:
         others = workload.other_eos_ids
         self._other_eos_ids = torch.tensor(others, dtype=torch.int32, device=self.device) if others else None
         self._cache = weights.new_cache(round_up(workload.positions, 16))
-        self.cache_bytes = sum(keys.nbytes + values.nbytes for keys, values in self._cache)
         self.state = torch.zeros(STATE_SIZE, dtype=torch.int32, device=self.device)
         self._position = self.state[POSITION : POSITION + 1]
         self.passes = 0
@@ -60,6 +59,8 @@ class TritonDecoder:
         most_rows = self.padded(max(workload.prompt_lengths) + workload.most_extra_positions)
         self._many = ManyRows(weights, most_rows, tiles, pdl)
         self._counting = torch.arange(most_rows + 1, dtype=torch.int32, device=self.device)
+        cache_bytes = sum(keys.nbytes + values.nbytes for keys, values in self._cache)
+        self.held_bytes = cache_bytes + self._splits.nbytes + self._many.nbytes
 
     def padded(self, length: int) -> int:
         """Past 1,024 the buckets grow with the length, so that each doubling adds eight graphs."""

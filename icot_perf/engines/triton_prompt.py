@@ -35,6 +35,8 @@ class ManyRows:
         )
         widest = max(block.qkv.outputs, len(block.up.weight), tiles.most_splits * width)
         self._sums = table.new_zeros(most_rows * widest, dtype=torch.float32)
+        buffers = self.residual, self._qkv, self._normed, self._mixed, self._inner, self._sums
+        self.nbytes = sum(buffer.nbytes for buffer in buffers)
 
     def launches(
         self, rows: int, length: Tensor, last_row: Tensor, attend: Attend, edit: Edit | None = None

@@ -48,15 +48,16 @@ def tune_modes(subject: Subject, modes: Sequence[bool], budget_s: float) -> Iter
     major, minor = torch.cuda.get_device_capability(subject.device)
     card, shapes = (
         torch.cuda.get_device_name(subject.device),
-        {repr(s := stand_in_shape(n)): s for n in subject.networks},
+        {repr(stand_in_shape(network)): network for network in subject.networks},
     )
     with closing(Compilers(10 * major + minor)) as compilers, open_device(subject.device):
-        for shape, pdl in ((shape, pdl) for shape in shapes.values() for pdl in modes):
+        for network, pdl in itertools.product(shapes.values(), modes):
             share = 1 if len(modes) == 1 else _SHARE_OF_PDL if pdl else 1 - _SHARE_OF_PDL
-            checkpoint = stand_in(shape)
+            checkpoint = stand_in(stand_in_shape(network))
             notify(f"Tuning {checkpoint.network.shape} with PDL {'on' if pdl else 'off'}.")
             start = known_tiles(Candidate("triton", pdl), checkpoint.networks, subject.dtype, subject.device)
-            trials = CardTrials(checkpoint, subject.dtype, subject.device, pdl, compilers)
+            is_cut = checkpoint.network.depth < network.depth
+            trials = CardTrials(checkpoint, subject.dtype, subject.device, pdl, compilers, is_cut)
             trials.require_sound(start)
             in_time = _for_seconds(budget_s * share / len(shapes))
             entries, converged = search(trials, start, pdl, in_time, notify)
@@ -87,8 +88,16 @@ def _for_seconds(seconds: float) -> Callable[[], bool]:
 
 class CardTrials:
     def __init__(
-        self, checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device, pdl: bool, compilers: Compilers
+        self,
+        checkpoint: Checkpoint,
+        dtype: torch.dtype,
+        device: torch.device,
+        pdl: bool,
+        compilers: Compilers,
+        is_cut: bool = False,
     ) -> None:
+        """`is_cut` says that the checkpoint has fewer blocks than the model that it stands in for."""
+        self._is_cut = is_cut
         self._checkpoint, self._dtype, self._device, self._pdl = checkpoint, dtype, device, pdl
         self._compilers = compilers
         self._weights = TritonEngine(device).load(checkpoint.network, dtype)
@@ -103,8 +112,8 @@ class CardTrials:
                 self._phase_of.setdefault(key, phase)
 
     def require_sound(self, entries: Entries) -> None:
-        for phase in self.phases:
-            self._compile(phase, entries)
+        for phase, is_step in itertools.product(self.phases, (True, False)):  # the gate runs both, and must not wait
+            self._compile(phase._replace(is_step=is_step), entries)
         key = next(iter(self._phase_of))
         if not self.passes_parity(key, entries):
             raise RunError("The triton engine fails the parity gate before any tuning. See `icot-perf check`.")
@@ -117,6 +126,12 @@ class CardTrials:
             self._compile(self._phase_of[key], candidate)
 
     def objection(self, key: str, holder: Entries, candidate: Entries) -> str | None:
+        evictions = {
+            self._tiles_in(self._phase_of[key], entries)[key]._asdict().get("eviction")
+            for entries in (holder, candidate)
+        }
+        if self._is_cut and len(evictions) > 1:
+            return "a few blocks' weights may stay in the L2 cache, where the whole model's would not"
         held, new = (self._compile(self._phase_of[key], entries) for entries in (holder, candidate))
         known = {fault for one in held.keys() - new.keys() for fault in held[one]()}  # such as an odd width's loads
         found = [fault for one in new.keys() - held.keys() for fault in new[one]() if fault not in known]

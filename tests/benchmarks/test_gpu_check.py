@@ -69,8 +69,8 @@ def test_part_3_takes_the_tiles_of_part_2(checkout):
     figures = rehearse(checkout, "part-3", "--part", 3)
     assert all(row["tuned_tiles"] for run in (1, 2, 3) for row in figures["equal-work"][f"run {run}"].values())
     assert figures["long-outputs"]["long step over short step"] > 0
-    contenders = [row["contender"] for row in figures["engines"]["engines"]["rows"]]
-    assert contenders == ["generate", "generate-static", "compiled", "triton-pdl"]
+    contenders = [row["contender"] for stage in ("peers", "compiled") for row in figures[stage]["engines"]["rows"]]
+    assert contenders == ["generate", "generate-static", "triton-pdl", "compiled", "triton-pdl"]
 
 
 @pytest.mark.oldest

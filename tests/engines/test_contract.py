@@ -86,6 +86,8 @@ def think_with_constants(model, prompt):
     ids += 1  # a constant that is changed must be fresh again in the next call
     hidden[0, [1, 2]] = hidden.new_tensor([0.5, -0.5]) + torch.arange(2.0).to(hidden)
     hidden[0, 5:7] = torch.tensor([2.0, 3.0])
+    hidden[0, 8] = hidden[0, [9, 10]] = 1.5
+    hidden[hidden < -1] = -1
     decoder.append(torch.cat([hidden, decoder.embed(ids), decoder.embed(torch.tensor([7]))]))
 
 

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from icot_perf.engines.capture import Capturer
 from tests.pretend_card import NAME
 
 if not (torch.cuda.is_available() and torch.cuda.get_device_name() == NAME):
@@ -18,6 +19,11 @@ def own_cache(monkeypatch, tmp_path):
 @pytest.fixture
 def graphs(monkeypatch):
     """All that are captured from now on."""
-    made, kind = [], torch.cuda.CUDAGraph
-    monkeypatch.setattr(torch.cuda, "CUDAGraph", lambda: made.append(kind()) or made[-1])
+    made, record = [], Capturer._record
+
+    def record_and_note(*arguments):
+        made.extend(new := record(*arguments))
+        return new
+
+    monkeypatch.setattr(Capturer, "_record", record_and_note)
     return made

@@ -71,6 +71,13 @@ def test_graphs_and_memory_follow_the_job(engine, device, graphs):
     assert all(length <= decoder.padded(length) <= 1.125 * length + 64 for length in lengths)
 
 
+def test_the_memory_of_a_long_prefill_counts_as_held(device):
+    """It is allocated before the call, so the call's own rise does not show it."""
+    network = open_checkpoint("random:qwen2.5-1.5b").network
+    short, long = (runner_for("triton", network, workload_for([prompt_of(n)], 600 - n), device) for n in (16, 576))
+    assert long.held_bytes - short.held_bytes >= (576 - 16) * 4 * (network.width + 2 * 96)
+
+
 @fast_engines
 def test_every_graph_has_run_before_the_first_call(engine, device, graphs, tmp_path):
     network, _ = network_of("gpt2", tmp_path)

@@ -1,7 +1,6 @@
 """The pretend card catches what a CPU would let pass. Each fault is planted in the product, or in a `think`."""
 
 import gc
-from contextlib import nullcontext
 
 import pytest
 import torch
@@ -66,6 +65,7 @@ def length_of_the_capture(patch):
 FAULTS = {
     "mixed-devices": (with_decoder(lambda decoder: decoder._residual + torch.zeros(96)), "same device"),
     "host-read": (with_decoder(lambda decoder: int(decoder._position)), "reading a value"),
+    "stored-number": (with_decoder(lambda decoder: decoder._inner.__setitem__(0, 1.0)), "pageable copy"),
     "host-list": (with_decoder(lambda decoder: decoder.state.tolist()), "reading a value"),
     "synchronize": (with_decoder(lambda decoder: torch.cuda.synchronize()), "synchronizing"),
     "host-pointer": (with_decoder(lambda one: setattr(one, "_inner", one._inner.cpu())), "cannot be accessed"),
@@ -91,7 +91,7 @@ def test_a_fault_is_caught(fault, device, tmp_path, monkeypatch):
 
 
 def test_a_workspace_that_graphs_share_is_caught(device, monkeypatch):
-    monkeypatch.setattr(capture, "_own_workspace", nullcontext)
+    monkeypatch.setattr(capture, "_drop_workspace", lambda stream: None)
     x = torch.ones(2, 2, device=device)
     replays = [capture.Capturer(device).capture(lambda: x @ x) for _ in range(2)]
     del replays[0]

@@ -45,8 +45,11 @@ class Graph:
                 arguments, options = tree_map_only(Pointer, Pointer.tensor, pointers)
                 function(*arguments, **options)
 
-    def __del__(self):
-        _workspaces.pop(self.stream, None)  # as torch does after 2.11
+    def reset(self):
+        _workspaces.pop(self.stream, None)  # as some releases of torch do
+        self.stream = self.workspace = None
+
+    __del__ = reset
 
 
 @contextmanager
@@ -73,10 +76,6 @@ def use_workspace():
         graph.record(lambda workspace: None, _workspaces[stream])
 
 
-def clear_workspaces():
-    _workspaces.clear()
-
-
 class Stream:
     """torch hands out 32 in turn."""
 
@@ -84,6 +83,7 @@ class Stream:
     _made = 0
 
     def __init__(self, device=None):
+        self.device = device
         self.number, Stream._made = Stream._made % 32, Stream._made + 1
 
     def query(self):

@@ -22,7 +22,6 @@ def install():
     warnings.filterwarnings("ignore", ".*worker' found in sys.modules")  # in a worker, by the imports below
     _spare_time()  # first: these imports must not find a card, or they would ask its driver
     torch.profiler.profile = profiler.Profiler
-    torch._C._cuda_clearCublasWorkspaces = graphs.clear_workspaces
     for name, replacement in _cuda().items():
         setattr(torch.cuda, name, replacement)
     devices = Devices().__enter__()

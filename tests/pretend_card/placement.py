@@ -118,7 +118,9 @@ class Operations(TorchDispatchMode):
 
 
 def _check_devices(kind, tensors, arguments, options):
-    of_the_host = [tensor for tensor in tensors if tensor.dim() and not is_on_card(tensor)]
+    is_masked = kind in _INDEXING and any(tensor.dtype == torch.bool for tensor in tensors[1:])
+    copies_scalars = kind is aten.copy_ or (kind in _INDEXING and not is_masked)  # others take one as an argument
+    of_the_host = [tensor for tensor in tensors if (tensor.dim() or copies_scalars) and not is_on_card(tensor)]
     if not of_the_host:
         return
     if kind is aten.copy_:

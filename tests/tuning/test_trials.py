@@ -109,6 +109,14 @@ def test_a_winner_must_pass_the_parity_gate(device, tmp_path, monkeypatch):
     assert not trials.passes_parity(key, {})
 
 
+@pytest.mark.parametrize("is_cut", [False, True])
+def test_weights_are_kept_in_the_l2_cache_only_on_the_evidence_of_a_whole_model(is_cut):
+    compiled = SimpleNamespace(faults=lambda launch: SimpleNamespace(result=list))
+    trials = CardTrials(open_checkpoint("random:gpt2"), torch.bfloat16, torch.device("meta"), True, compiled, is_cut)
+    assert trials.objection(QKV, {}, {QKV: {"stack": 1}}) is None
+    assert bool(trials.objection(QKV, {}, {QKV: {"eviction": "evict_last"}})) == is_cut
+
+
 def objections(tiles):
     with closing(Compilers(90)) as compilers:
         trials = CardTrials(open_checkpoint("random:gpt2"), torch.bfloat16, torch.device("meta"), True, compilers)
