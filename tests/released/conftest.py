@@ -2,14 +2,20 @@ import shutil
 
 import pytest
 
-from tests.released.pinning import FORMAT1
+from tests.released.pinning import RELEASES
+
+
+@pytest.fixture(params=RELEASES, ids=lambda folder: folder.name)
+def release(request):
+    """The folder of one release's files. A test runs for each, unless it names its own."""
+    return request.param
 
 
 @pytest.fixture
-def home(tmp_path, monkeypatch):
+def home(release, tmp_path, monkeypatch):
     """A copy of the released files as the working directory, so that no fault can rewrite the originals."""
     folder = tmp_path.resolve() / "study"
-    shutil.copytree(FORMAT1, folder, ignore=shutil.ignore_patterns("expected", "__pycache__"))
+    shutil.copytree(release, folder, ignore=shutil.ignore_patterns("expected", "__pycache__"))
     monkeypatch.chdir(folder)
     return folder
 

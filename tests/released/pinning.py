@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import pytest
 
-FORMAT1 = Path(__file__).resolve().with_name("format1")
+FORMAT1, FORMAT2 = RELEASES = [Path(__file__).resolve().with_name(name) for name in ("format1", "format2")]
 WRITTEN_IN = "/srv/study"  # the working directory that the released files name
-PROSE = {"text", "title", "evidence", "next_step"}  # of a note or a finding
+PROSE = {"text", "title", "evidence", "next_step", "advice"}  # of a note or a finding
 GROWING = {"notes", "findings"}
 
 
@@ -36,8 +36,19 @@ def printed(capsys, verb, *arguments, code=0):
     return json.loads(ended.out.replace(str(Path.cwd()), WRITTEN_IN))
 
 
-def released(name):
-    return json.loads((FORMAT1 / "expected" / f"{name}.json").read_text(encoding="utf-8"))
+def released(release, name):
+    return json.loads((release / "expected" / f"{name}.json").read_text(encoding="utf-8"))
+
+
+def only(release):
+    """Run a test for this `release` alone."""
+    return pytest.mark.parametrize("release", [release], ids=[release.name])
+
+
+def cases(names):
+    """Run a test once for each `release` and each `name` that this dict lists under it."""
+    pairs = [(release, name) for release in names for name in names[release]]
+    return pytest.mark.parametrize(("release", "name"), pairs, ids=[f"{one.name}-{name}" for one, name in pairs])
 
 
 def contents(folder):
@@ -45,7 +56,7 @@ def contents(folder):
 
 
 def losses(old, new, where=""):
-    """What `new` lacks of `old`. It may add keys, notes and findings, and reword the last two."""
+    """What `new` lacks of `old`. It may add keys, notes and findings, and reword those two and the methods text."""
     if isinstance(old, dict) and isinstance(new, dict):
         return [loss for key, value in old.items() for loss in _losses_of_key(key, value, new, f"{where}.{key}")]
     if isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
@@ -60,7 +71,7 @@ def _losses_of_key(key, old, new, where):
         return [f"{where} is gone"]
     if key in GROWING and isinstance(new[key], list):
         return _lost_remarks(old, new[key], where)
-    if key in PROSE and "kind" in new and isinstance(new[key], str):
+    if (key == "methods" or (key in PROSE and "kind" in new)) and isinstance(new[key], str):
         return []
     return losses(old, new[key], where)
 

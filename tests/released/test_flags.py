@@ -2,9 +2,30 @@
 
 import pytest
 
-from tests.released.pinning import losses, printed, python_m, released
+from tests.released.pinning import FORMAT1, FORMAT2, RELEASES, losses, only, printed, python_m, released
 
-FLAGS = released("flags")  # of each verb; one that takes a value has an example of it, as --limit=2
+ADDED = [released(release, "flags") for release in RELEASES]  # a flag that takes a value has one, as --limit=2
+FLAGS = {verb: [flag for added in ADDED for flag in added.get(verb, [])] for verbs in ADDED for verb in verbs}
+PAIRS = {
+    FORMAT1: [
+        *("--model", "four-methods/codi", "--method", "codi", "--latents", 2, "--lora-alpha", 2),
+        *("--prompt", r"{question}\n", "--marker", "=", "--eos-count", 3),
+        *("--baseline", "four-methods/icot-si", "--baseline-method", "pause", "--pause-token", 5),
+        *("--baseline-prompt", "Q: {question}", "--baseline-marker", "", "--baseline-eos-count", 1),
+        *("--baseline-timing-only", "--base", "four-methods/base", "--max-new-tokens", 40, "--rule", "exact"),
+        *("--task", "mult:2", "--limit", 5, "--seed", 3, "--rounds", 2),
+        *("--engine", "hf", "--dtype", "bfloat16", "--device", "cpu"),
+    ],
+    FORMAT2: [
+        *("--model", "four-methods/base", "--method", "own_code.py:Sampled"),
+        *("--set", "temperature=0.5", "--set", "top_k=3"),
+        *("--model-class", "own_code.py:Negated", "--trust-remote-code", "--stop", r"\n", "--stop", "Q:"),
+        *("--baseline", "four-methods/base", "--baseline-model-class", "transformers:GPT2LMHeadModel"),
+        *("--baseline-method", "few-shot", "--system", "Add.", "--shots", "table.jsonl", "--shot-count", 1),
+        *("--task", "table.jsonl", "--question", "{sum.text}", "--answer", "{results.0}", "--max-new-tokens", 8),
+        *("--interleave", "round", "--engine", "hf", "--device", "cpu"),
+    ],
+}
 
 
 @pytest.mark.parametrize("verb", FLAGS)
@@ -23,19 +44,12 @@ def test_no_switch_needs_a_value(verb, capsys):
     assert [flag for flag in switches if python_m(capsys, f"icot_perf.{verb}", "--help", flag).code] == []
 
 
-def test_the_flags_of_a_pair_give_the_same_plan(models, capsys):
-    flags = [
-        *("--model", "four-methods/codi", "--method", "codi", "--latents", 2, "--lora-alpha", 2),
-        *("--prompt", r"{question}\n", "--marker", "=", "--eos-count", 3),
-        *("--baseline", "four-methods/icot-si", "--baseline-method", "pause", "--pause-token", 5),
-        *("--baseline-prompt", "Q: {question}", "--baseline-marker", "", "--baseline-eos-count", 1),
-        *("--baseline-timing-only", "--base", "four-methods/base", "--max-new-tokens", 40, "--rule", "exact"),
-        *("--task", "mult:2", "--limit", 5, "--seed", 3, "--rounds", 2),
-        *("--engine", "hf", "--dtype", "bfloat16", "--device", "cpu"),
-    ]
-    assert losses(released("pair-plan"), printed(capsys, "profile", *flags, "--dry-run", "--json")) == []
+def test_the_flags_of_a_pair_give_the_same_plan(release, models, capsys):
+    found = printed(capsys, "profile", *PAIRS[release], "--dry-run", "--json")
+    assert losses(released(release, "pair-plan"), found) == []
 
 
+@only(FORMAT1)
 @pytest.mark.parametrize(
     ("new", "code"), [("processes-regressed", 1), ("interrupted", 125), ("absent", 125)], ids=["bad", "other", "absent"]
 )

@@ -30,5 +30,11 @@ def test_a_changed_figure_or_a_lost_note_is_found(change):
     assert losses(OLD, OLD | change)
 
 
+def test_advice_and_the_methods_paragraph_may_be_reworded_but_not_go():
+    old = {"methods": "We measured.", "notes": [NOTE | {"advice": "Wait."}]}
+    assert losses(old, {"methods": "We timed.", "notes": [NOTE | {"advice": "Try again."}]}) == []
+    assert len(losses(old, {"methods": None, "notes": [NOTE]})) == 2
+
+
 def test_a_key_that_was_null_may_not_go():
     assert losses({"joules": None}, {}) == [".joules is gone"]
