@@ -88,7 +88,7 @@ def add_norm(
         "parts": parts,
         "bias": bias,
         "out": out if norm else None,
-        "last_row": None if norm else out,
+        "last_row": None if norm or length is None else out,
         "edited": edited,
         "length": length,
         "count": count,

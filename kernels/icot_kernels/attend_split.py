@@ -165,5 +165,6 @@ def attend_split(
     merge = {"parts": parts, "part_softmaxes": softmaxes, "out": out, "SIZE": size, "SPLITS": tile.splits, "DIMS": dims}
     return (
         Launch(attend_split_kernel, (tile.splits, attention.kv_heads), split, tile.warps, pdl),
-        Launch(merge_splits_kernel, (attention.heads, triton.cdiv(size, dims)), merge, 4, pdl),
+        # Fused, each thread would round its own product otherwise than its neighbour's, and copies of a sum differ.
+        Launch(merge_splits_kernel, (attention.heads, triton.cdiv(size, dims)), merge, 4, pdl, fuses=False),
     )

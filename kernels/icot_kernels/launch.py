@@ -18,6 +18,7 @@ class Launch:
     warps: int
     pdl: bool
     stages: int = 1
+    fuses: bool = True  # a product and a sum may become one instruction
 
     def run(self) -> None:
         self.kernel[self.grid](**self._keywords())
@@ -28,5 +29,5 @@ class Launch:
 
     def _keywords(self) -> dict[str, Any]:
         # Triton's default for enable_fp_fusion differs between releases.
-        options = {"num_warps": self.warps, "num_stages": self.stages, "launch_pdl": self.pdl, "enable_fp_fusion": True}
-        return {**self.arguments, "PDL": self.pdl, **options}
+        options = {"num_warps": self.warps, "num_stages": self.stages, "enable_fp_fusion": self.fuses}
+        return {**self.arguments, "PDL": self.pdl, "launch_pdl": self.pdl, **options}

@@ -50,7 +50,14 @@ STORE = "tl.store(residual + here, x, mask=inside)"
 SOURCE_FAULTS = {
     "load-past-the-end": ("add_norm", "(columns < WIDTH)", "(columns < PADDED)", addition, BadAccess, "out of bounds"),
     "store-past-the-end": ("add_norm", STORE, "tl.store(residual + here, x)", addition, BadAccess, "out of bounds"),
-    "store-to-an-input": ("add_norm", "store(residual", "store(parts", addition, BadAccess, "stores to parts"),
+    "store-to-an-input": (
+        "add_norm",
+        STORE,
+        STORE.replace("residual", "parts"),
+        addition,
+        BadAccess,
+        "stores to parts",
+    ),
     "programs-share-an-output": (
         "matmul",
         "part * count + rows",
