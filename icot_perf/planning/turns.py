@@ -125,7 +125,9 @@ def bytes_needed(rows: Iterable[PlannedRow], device: torch.device) -> float:
         extras = sum(math.prod(stored.shape) for stored in checkpoint.extras.values())  # each row has its own
         weights[row.weights_key] = 0 if in_place else (checkpoint.parameters - extras) * size
         weights[row] = extras * size
-        caches += _cache_bytes(row.prepared, size) + _prefill_bytes(row.prepared)
+        caches += _cache_bytes(row.prepared, size)
+        if device.type == "cuda":  # there a row's graphs keep the memory of their prefill
+            caches += _prefill_bytes(row.prepared)
         if not ENGINES[row.engine].is_reference:  # on a card, the reference's weights take only the room that is left
             gate = max(gate, gate_bytes(row.prepared) + checkpoint.parameters * size * (device.type == "cpu"))
     return _WORKSPACE * (sum(weights.values()) + caches + gate)
