@@ -14,6 +14,7 @@ from tests import tiny
 from tests.kernels.test_machine_code import python
 
 
+@pytest.mark.costly
 def test_peers_give_the_engines_tokens_and_one_left_out_is_named(tmp_path):
     pytest.importorskip("ctranslate2")
     model, path = tiny.save(tiny.model(), tmp_path / "gpt2"), tmp_path / "figures.json"

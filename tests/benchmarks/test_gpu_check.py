@@ -82,6 +82,7 @@ def test_the_stages_that_are_in_no_part(checkout, monkeypatch):
     assert list(rehearse(checkout, f"stages-{others[0]}", "--stage", *others)) == others
 
 
+@pytest.mark.costly
 def test_it_starts_where_nothing_of_ours_is_installed(checkout):
     """Without `site`, Python finds the libraries, and no editable install."""
     environment = os.environ | {"PYTHONPATH": sysconfig.get_path("purelib")}
@@ -128,6 +129,7 @@ def test_a_stage_that_hangs_does_not_stop_the_next(tmp_path):
     assert "did not finish" in stages["a"]["failure"] and "a planted fault" in stages["b"]["failure"]
 
 
+@pytest.mark.costly
 def test_a_part_that_is_killed_keeps_its_logs_and_what_it_has_finished(tmp_path):
     code = "import sys, pathlib; from tests.benchmarks.test_gpu_check import *; "
     code += "run_stages(pathlib.Path(sys.argv[1]), Stage(fails, 300), Stage(hangs, 300))"

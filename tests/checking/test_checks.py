@@ -75,6 +75,7 @@ def engine_notes(row):
     return " ".join(note.text for note in row.notes if note.kind == "engine")
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize(
     ("fault", "reason", "remedy"),
     [
@@ -97,6 +98,7 @@ def test_a_fault_in_the_first_candidate_ends_in_a_right_table(
         assert list(sample.token_ids) == tiny.greedy(tiny.model(), sample.prompt_ids, len(sample.token_ids))
 
 
+@pytest.mark.costly
 def test_check_shows_a_race_under_pdl_and_writes_a_report(model, tmp_path, monkeypatch, capsys):
     install(monkeypatch, triton=faults.Racy, compiled=Unable)
     ended = python_m(capsys, "icot_perf.check", "--model", model, "--device", "cpu", "--output", tmp_path / "bug.json")
@@ -157,6 +159,7 @@ def test_a_named_engine_that_failed_its_check_is_not_run(model, tmp_path, monkey
         profile(model=model, engines="triton", out=tmp_path / "run", **OPTIONS)
 
 
+@pytest.mark.costly
 def test_an_architecture_that_only_hf_runs_is_checked_too(tmp_path):
     sizes = {"hidden_size": 32, "intermediate_size": 40, "num_attention_heads": 2}
     result = check(tiny.save(tiny.model("gpt_neox", **sizes), tmp_path / "neox"), device="cpu")

@@ -78,6 +78,7 @@ def test_a_revision_and_a_folder_take_turns_and_the_tree_is_left_alone(project, 
     assert compare(out / "old", out / "new") == found
 
 
+@pytest.mark.costly
 def test_sides_that_do_not_fit_together_alternate_by_process(project, tmp_path, capsys):
     (project / "small.toml").write_text("memory_gb = 0.0015\n" + STUDY)
     compare("HEAD~1", "HEAD", measure="small.toml", budget=1, out=tmp_path / "out")
@@ -86,6 +87,7 @@ def test_sides_that_do_not_fit_together_alternate_by_process(project, tmp_path, 
     assert not json.loads((tmp_path / "out" / "new" / "pair-01" / "pair.json").read_text())["took_turns"]
 
 
+@pytest.mark.costly
 def test_a_package_from_the_working_tree_is_refused(project, tmp_path, monkeypatch):
     (project / "lib").mkdir()
     git("mv", "helper.py", "lib/helper.py")
@@ -95,6 +97,7 @@ def test_a_package_from_the_working_tree_is_refused(project, tmp_path, monkeypat
         compare("HEAD~1", "HEAD", measure="study.toml", out=tmp_path / "out")
 
 
+@pytest.mark.costly
 def test_a_commit_that_cannot_run_is_skipped_by_bisect(project, tmp_path):
     (project / "helper.py").write_text("raise OSError('broken')")
     command = [sys.executable, "-m", "icot_perf.compare", "HEAD", ".", "--measure", "study.toml", "--bisect"]

@@ -202,6 +202,7 @@ def test_a_compile_inside_the_clock_is_an_error():
         generate(Compiling(), (1,), 1)
 
 
+@pytest.mark.costly
 @pytest.mark.skipif(torch.cuda.is_available(), reason="on a card the compiled code is captured")
 @pytest.mark.parametrize("architecture", ["gpt2", pytest.param("qwen3", marks=pytest.mark.oldest)])
 def test_torch_compile_gives_the_tokens_too_and_rows_share_its_code(architecture, device, tmp_path, monkeypatch):

@@ -17,12 +17,14 @@ ORACLES = [
     ("four-methods", "icot-si"),
     ("four-methods", "icot-kd"),
     ("four-methods", "codi"),
-    pytest.param("four-methods", "coconut", marks=pytest.mark.newest),
-    pytest.param("kd-deep", "icot-kd", marks=pytest.mark.newest),
+    ("four-methods", "coconut"),
+    ("kd-deep", "icot-kd"),
 ]
 
 
-@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize(
+    "engine", [pytest.param(name, marks=pytest.mark.oldest if name == "triton" else ()) for name in ENGINES]
+)
 @pytest.mark.parametrize(("name", "method"), ORACLES)
 def test_the_original_codes_ids(name, method, engine, oracles, device, tmp_path):
     folder = oracles / name

@@ -38,6 +38,7 @@ def assert_close(found, expected):
     assert (found - expected).abs().max() <= 2e-5 * expected.abs().max()
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize(
     ("architecture", "dtype"),
     [*((name, torch.float32) for name in tiny.ARCHITECTURES), ("gpt2", torch.float16), ("llama", torch.bfloat16)],

@@ -107,6 +107,7 @@ def check_a_late_position(weights, positions):
 WINDOWED = {"use_sliding_window": True, "sliding_window": 4500, "max_window_layers": 0}
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize("changes", [{}, pytest.param(WINDOWED, marks=pytest.mark.oldest)], ids=["whole", "windowed"])
 def test_passes_at_8192_positions(one_block, changes):
     check_a_late_position(one_block("qwen2.5-1.5b", **changes), 8191)

@@ -57,6 +57,7 @@ def study_with(folder, lines):
     return folder / "study.toml"
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize(("architecture", "engine"), [*(("gpt2", engine) for engine in ENGINES), ("llama", "triton")])
 def test_a_sweep_of_loops_gives_plain_torchs_tokens(architecture, engine, tmp_path, device):
     pytest.importorskip("triton")

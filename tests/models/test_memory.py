@@ -11,6 +11,7 @@ from tests import tiny
 from tests.models.saving import prefixed, save_icot
 
 
+@pytest.mark.costly
 @pytest.mark.skipif(not os.access("/proc/self/clear_refs", os.W_OK), reason="the peak is read from Linux's /proc")
 def test_loading_takes_little_more_than_the_models_size(tmp_path):
     """As in GPT-2 small, the tied embeddings are a third of the weights."""

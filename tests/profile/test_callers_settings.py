@@ -118,6 +118,7 @@ print([name for name, state in states().items() if state != before[name]], torch
 """
 
 
+@pytest.mark.costly
 def test_the_first_call_of_a_process_moves_no_random_state(tmp_path):
     (path := tmp_path / "own.py").write_text(
         "import numpy, torch\nfrom icot_perf.methods import Method as Own\nnumpy.random.seed(1); torch.manual_seed(1)"

@@ -140,6 +140,7 @@ def test_a_nan_in_the_weights_gives_no_figures(command, tmp_path):
     assert "NaN" in errors
 
 
+@pytest.mark.costly
 def test_a_terminal_gets_a_progress_bar_and_the_results_stay_apart(tmp_path):
     leader, follower = pty.openpty()
     arguments = [sys.executable, "-m", "icot_perf.profile", *f"{TINY} --engine hf --json".split()]

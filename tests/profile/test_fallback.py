@@ -59,6 +59,7 @@ def failing_on(label):
     return Engine
 
 
+@pytest.mark.costly
 def test_without_a_working_compiler_auto_gives_hfs_tokens_and_a_note(study, hf_tokens, tmp_path):
     environment = os.environ | {"CXX": "/bin/false", "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "cache")}
     command = [sys.executable, "-m", "icot_perf.profile", study, "--engine", "auto", "--out", tmp_path / "run"]
@@ -83,7 +84,7 @@ def test_the_group_moves_and_every_table_says_why(fault, reason, study, hf_token
 
 def test_turns_that_were_measured_on_the_failed_engine_are_measured_again(study, hf_tokens, tmp_path, monkeypatch):
     monkeypatch.setitem(ENGINES, "triton", failing_on("b"))
-    profile(study, engines="auto", out=tmp_path, memory_gb=3.7 * 4 * tiny.model().num_parameters() / 1e9)
+    profile(study, engines="auto", out=tmp_path, memory_gb=3.9 * 4 * tiny.model().num_parameters() / 1e9)
     run = store.read_run(tmp_path)
     assert [[row.label for row in part.rows] for part in run.manifest.turns] == [["base", "a"], ["base", "b"]]
     assert {line.engine for line in [*run.samples, *run.readings]} == {"compiled"}
@@ -129,6 +130,7 @@ def test_an_engine_that_is_named_beside_auto_keeps_its_error(study, tmp_path, mo
     assert sorted((row.engine, row.n) for row in rows) == [("compiled", 4)] * 3 + [("triton", 0)] * 3
 
 
+@pytest.mark.costly
 def test_after_a_fault_that_takes_the_card_the_run_goes_on_in_a_fresh_process(study, hf_tokens, tmp_path, monkeypatch):
     lost = []
 

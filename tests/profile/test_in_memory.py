@@ -172,6 +172,7 @@ def test_training_goes_on_as_if_nothing_had_happened(dtype, run):
     assert (states[2] == np.random.get_state()[1]).all()
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize("own_kernels", [True, False])
 def test_a_second_call_takes_the_new_weights_and_compiles_nothing(own_kernels, run, monkeypatch):
     monkeypatch.setattr(ENGINES["compiled"], "_uses_own_kernels", own_kernels)

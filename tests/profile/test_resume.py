@@ -86,6 +86,7 @@ def start(study, out, before_start, **variables):
     return subprocess.Popen(command, env=environment, preexec_fn=before_start, **pipes)
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize(("sent", "code"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)], ids=["ctrl-c", "kill-9"])
 def test_a_killed_run_resumes_to_the_answers_of_an_unbroken_one(study, out, unbroken, sent, code):
     with start(study, out, lambda: signal.signal(signal.SIGINT, signal.SIG_DFL), STALL_IN=str(out)) as process:
@@ -109,6 +110,7 @@ def test_a_killed_run_resumes_to_the_answers_of_an_unbroken_one(study, out, unbr
     assert store.read_run(out).samples[: len(kept)] == kept  # with their latencies: they were not measured again
 
 
+@pytest.mark.costly
 def test_a_run_resumes_after_a_full_disk(study, out, unbroken):
     room = 9000
     with start(study, out, lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (room, room))) as process:

@@ -123,6 +123,7 @@ def objections(tiles):
         return [trials.objection(QKV, {}, {QKV: tile}) for tile in tiles]
 
 
+@pytest.mark.costly
 def test_compiling_prunes_what_would_spill_or_fail(monkeypatch):
     monkeypatch.setenv("TRITON_INTERPRET", "0")
     with Worker() as worker:
