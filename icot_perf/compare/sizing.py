@@ -1,4 +1,8 @@
-"""How many examples a pair takes. Processes differ, so many small pairs tell more than a few large ones."""
+"""How many examples a pair takes.
+
+Processes differ, so it takes several pairs. Single calls differ too, and each pair costs a start, so more than
+about six would leave too little time for calls.
+"""
 
 import time
 from bisect import bisect_left
@@ -10,7 +14,7 @@ from icot_perf import store
 from icot_perf.compare.sides import Side
 from icot_perf.records.runs import Manifest
 
-WANTED_PAIRS, FEWEST_EXAMPLES = 10, 20
+WANTED_PAIRS, FEWEST_EXAMPLES = 6, 20
 _PACE_CALLS = 10  # that a side must have made for its pace to count
 
 
@@ -73,6 +77,6 @@ class FirstPair:
         if (cost := cost_of(sides, now - self._started)) is None:
             return
         rest_s, left_s = cost.calls_s() - made * cost.call_s, self._deadline - now
-        limit = cost.limit_within(left_s, pairs=3)  # accuracy rests on this pair, so it keeps a third of the time
+        limit = cost.limit_within(left_s, WANTED_PAIRS)  # latency is compared only on examples that all pairs took
         if limit and rest_s > max(left_s / 2, 2 * (cost.fixed_s + cost.calls_s(limit))):
             raise TooLong(limit)

@@ -38,16 +38,16 @@ def measure(tmp_path, monkeypatch):
 
 def test_later_pairs_are_cut_to_fit_and_every_example_is_still_scored(measure, tmp_path):
     found, sizes, _ = measure(150, budget=1000)
-    assert (found.verdict, sizes) == ("unchanged", [150, 28, 28, 28])
-    assert (found.rows[0].latency.examples, found.rows[0].accuracy.examples, found.findings) == (28, 150, ())
-    assert "the first 28 examples of each task, and accuracy on all." in found.notes[0]
+    assert (found.verdict, sizes) == ("unchanged", [150, 57, 57, 57])
+    assert (found.rows[0].latency.examples, found.rows[0].accuracy.examples, found.findings) == (57, 150, ())
+    assert "the first 57 examples of each task, and accuracy on all." in found.notes[0]
     assert compare(tmp_path / "out" / "old", tmp_path / "out" / "new") == found
 
 
 def test_a_first_pair_that_would_spend_the_budget_starts_again_smaller(measure):
     found, sizes, clock = measure(600, budget=1000)
     assert (found.verdict, len(sizes), len(clock) < 1000) == ("unchanged", 4, True)
-    assert sizes[0] > 100 > sizes[1]
+    assert 0.85 * sizes[0] < sizes[1] <= sizes[0] < 100  # or the first pair's other examples would be timed in vain
     assert f"and accuracy on only the first {sizes[0]}." in found.notes[0]
 
 
