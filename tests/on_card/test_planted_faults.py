@@ -65,7 +65,7 @@ def length_of_the_capture(patch):
 FAULTS = {
     "mixed-devices": (with_decoder(lambda decoder: decoder._residual + torch.zeros(96)), "same device"),
     "host-read": (with_decoder(lambda decoder: int(decoder._position)), "reading a value"),
-    "stored-number": (with_decoder(lambda decoder: decoder._inner.__setitem__(0, 1.0)), "pageable copy"),
+    "stored-number": (with_decoder(lambda decoder: decoder._inner[0].copy_(torch.tensor(1.0))), "pageable copy"),
     "host-list": (with_decoder(lambda decoder: decoder.state.tolist()), "reading a value"),
     "synchronize": (with_decoder(lambda decoder: torch.cuda.synchronize()), "synchronizing"),
     "host-pointer": (with_decoder(lambda one: setattr(one, "_inner", one._inner.cpu())), "cannot be accessed"),
