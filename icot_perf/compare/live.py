@@ -71,6 +71,8 @@ class _Series:
             notify(f"Pair {number + 1} took {took_s:.0f} s, and {max(0, left_s):.0f} s are left.")
             cost = cost_of(sides, took_s) if number == 0 and self._given_limit is None else None
             limit = cost.limit_within(left_s, WANTED_PAIRS - 1) if cost else None
+            if cost and limit and not (self._sized_to or cost.fit(WANTED_PAIRS - 1, limit, left_s)):
+                limit = None  # latency is compared on shared examples, so a few small pairs would waste the large one
             if cost and limit:
                 took_s -= cost.calls_s() - cost.calls_s(limit)
             old, new = (read_side(self._out / age) for age in AGES)

@@ -45,6 +45,10 @@ class Cost(NamedTuple):
         limit = max(limit, FEWEST_EXAMPLES)
         return limit if limit < most and all(limit <= ceiling for ceiling in self._ceilings()) else None
 
+    def fit(self, pairs: int, limit: int, left_s: float) -> bool:
+        """Whether about that many pairs of this size do."""
+        return (pairs - 1) * (self.fixed_s + self.calls_s(limit)) <= left_s
+
     def _ceilings(self) -> list[int]:
         """--limit replaces a task's own limit, and must not add examples that the study left out."""
         studies = [manifest.study for manifest in self.manifests]
@@ -64,7 +68,7 @@ def cost_of(sides: Sequence[Side], took_s: float) -> Cost | None:
 
 
 class FirstPair:
-    """It takes all examples, so that all are scored, unless that would leave too little time for other pairs."""
+    """It takes all examples, so that all are scored, unless that would take over twice the time that is left."""
 
     def __init__(self, deadline: float) -> None:
         self._started, self._deadline, self._next_look = time.monotonic(), deadline, _PACE_CALLS
@@ -78,5 +82,5 @@ class FirstPair:
             return
         rest_s, left_s = cost.calls_s() - made * cost.call_s, self._deadline - now
         limit = cost.limit_within(left_s, WANTED_PAIRS)  # latency is compared only on examples that all pairs took
-        if limit and rest_s > max(left_s / 2, 2 * (cost.fixed_s + cost.calls_s(limit))):
+        if limit and rest_s > 2 * max(left_s, cost.fixed_s + cost.calls_s(limit)):
             raise TooLong(limit)

@@ -45,10 +45,15 @@ def test_later_pairs_are_cut_to_fit_and_every_example_is_still_scored(measure, t
 
 
 def test_a_first_pair_that_would_spend_the_budget_starts_again_smaller(measure):
-    found, sizes, clock = measure(600, budget=1000)
+    found, sizes, clock = measure(1200, budget=1000)
     assert (found.verdict, len(sizes), len(clock) < 1000) == ("unchanged", 4, True)
     assert 0.85 * sizes[0] < sizes[1] <= sizes[0] < 100  # or the first pair's other examples would be timed in vain
     assert f"and accuracy on only the first {sizes[0]}." in found.notes[0]
+
+
+def test_a_whole_pair_is_not_spoilt_by_a_few_small_ones(measure):
+    found, sizes, _ = measure(400, budget=1000)
+    assert (sizes, found.rows[0].latency.examples, found.rows[0].accuracy.examples) == ([400], 400, 400)
 
 
 def test_a_given_limit_is_kept(measure):
