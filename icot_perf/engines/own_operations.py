@@ -78,9 +78,8 @@ class KeptConstants(TorchFunctionMode):
         options, name = options or {}, getattr(function, "__name__", "")
         first = arguments[0] if arguments else None
         on_card = isinstance(first, Tensor) and first.is_cuda
-        if name in ("tensor", "as_tensor", "asarray") and not on_card and _is_card(options.get("device")):
-            return self._on_card(function(*arguments, **options | {"device": "cpu"})).clone()
-        if name == "new_tensor" and on_card and "device" not in options:
+        makes_one = name in ("tensor", "as_tensor", "asarray") and not on_card and _is_card(options.get("device"))
+        if makes_one or (name == "new_tensor" and on_card and "device" not in options):
             return self._on_card(function(*arguments, **options | {"device": "cpu"})).clone()
         if name in ("to", "cuda", "type_as") and not on_card:
             if name == "cuda" or any(map(_is_card, [*arguments[1:], *options.values()])):

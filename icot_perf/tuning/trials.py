@@ -126,11 +126,7 @@ class CardTrials:
             self._compile(self._phase_of[key], candidate)
 
     def objection(self, key: str, holder: Entries, candidate: Entries) -> str | None:
-        evictions = {
-            self._tiles_in(self._phase_of[key], entries)[key]._asdict().get("eviction")
-            for entries in (holder, candidate)
-        }
-        if self._is_cut and len(evictions) > 1:
+        if self._is_cut and self._eviction(key, holder) != self._eviction(key, candidate):
             return "a few blocks' weights may stay in the L2 cache, where the whole model's would not"
         held, new = (self._compile(self._phase_of[key], entries) for entries in (holder, candidate))
         known = {fault for one in held.keys() - new.keys() for fault in held[one]()}  # such as an odd width's loads
@@ -162,6 +158,9 @@ class CardTrials:
         except RunError:
             return False
         return True
+
+    def _eviction(self, key: str, entries: Entries) -> object:
+        return self._tiles_in(self._phase_of[key], entries)[key]._asdict().get("eviction")
 
     def _tiles_in(self, phase: Phase, entries: Entries) -> dict[str, Tile]:
         tiles = TunedTiles(entries)
